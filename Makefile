@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+CXX_SOURCES := $(shell find kernels/src -name '*.cpp' -o -name '*.h')
+PROTOS := $(shell find proto -name '*.proto')
+
+.PHONY: run build test lint format generate clean
+
+run: build ## Build and start the server; pass flags in ARGS
+	exec $(BIN)/lodserve serve $(ARGS)
+
+build: $(VENV)/.built ## Compile the kernels and install into the virtual environment
+
+test: build $(VENV)/.group-test ## Run the tests; pass pytest's flags in ARGS
+	$(BIN)/pytest $(ARGS)
+
+lint: build $(VENV)/.group-lint ## Check format, types and imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.group-lint ## Reformat Python and C++
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+# The generator needs an older protobuf than the server may, so it lives apart.
+generate: build/generator/.ready ## Regenerate the protobuf code
+	build/generator/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto $(PROTOS)
+
+clean: ## Remove everything that was built
+	rm -rf $(VENV) build dist
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet 'pip>=25.1'
+	touch $@
+
+.PRECIOUS: $(VENV)/.group-%
+$(VENV)/.group-%: pyproject.toml $(VENV)/.created
+	$(PIP) install --quiet --group $*
+	touch $@
+
+$(VENV)/.built: $(VENV)/.group-build kernels/CMakeLists.txt $(CXX_SOURCES)
+	@echo "Compiling the kernels"
+	$(PIP) install --quiet --no-build-isolation -Cbuild-dir=build/$(notdir $(VENV)) --editable .
+	touch $@
+
+build/generator/.ready: pyproject.toml $(VENV)/.created
+	$(PYTHON) -m venv --without-pip build/generator
+	$(PIP) --python build/generator/bin/python install --quiet --group generate
+	touch $@

@@ -1,0 +1,1 @@
+"""Operator declarations. The registry imports every module here."""

@@ -1,0 +1,55 @@
+"""The native pool of pinned workers, awaited from an event loop."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from lodserve_kernels import _native, isa
+from lodserve_kernels._native import Job, WorkerStatus
+
+
+class Pool:
+    """One worker for each (cpu, class) in `cores`, class 0 being the fastest.
+
+    Create, use and close it on one running event loop. `workers` and `queue_depth` may be read
+    from any thread.
+    """
+
+    def __init__(self, cores: Sequence[tuple[int, int]], *, pin: bool) -> None:
+        isa.current()
+        self._native = _native.Pool(cores, pin)
+        self._waiting: dict[Job, asyncio.Future[None]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._native.finished_fd(), self._collect)
+
+    async def run(
+        self, work: str | Callable[..., object], args: tuple[object, ...], timeout: float | None
+    ) -> Job:
+        """Runs a kernel, given by name, or a callable. Cancelling the wait cancels the job."""
+        job = Job(work, args, timeout)
+        self._native.submit(job)
+        finished = self._waiting[job] = self._loop.create_future()
+        try:
+            await finished
+        except asyncio.CancelledError:
+            self._native.cancel(job)
+            raise
+        job.raise_if_failed()
+        return job
+
+    def workers(self) -> list[WorkerStatus]:
+        return self._native.workers()
+
+    def queue_depth(self) -> int:
+        return self._native.queue_depth()
+
+    def close(self) -> None:
+        """Cancels what is left and joins the workers."""
+        self._loop.remove_reader(self._native.finished_fd())
+        self._native.close()
+        self._collect()
+
+    def _collect(self) -> None:
+        for job in self._native.collect():
+            finished = self._waiting.pop(job)
+            if not finished.done():
+                finished.set_result(None)

@@ -1,0 +1,213 @@
+"""What a target takes and gives, and the check of a request against that."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lodserve_proto.attributes import Attribute, Scalar
+from lodserve_proto.dtypes import NUMPY_DTYPES, convert, dtype_name
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
+from lodserve_proto.wording import shown, unknown_name
+
+ANY_RANK = (0, 8)
+ANY_DEPTH = (0, 8)
+
+_TYPE_NAMES: dict[type, str] = {bool: "bool", int: "int", float: "float", str: "string"}
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """An input or an output.
+
+    A dtype that is not among `dtypes` is converted to the first one of its kind. `rank` and
+    `lod_levels` are the least and the most allowed.
+    """
+
+    name: str
+    doc: str
+    dtypes: tuple[str, ...] = ("float32",)
+    rank: tuple[int, int] = ANY_RANK
+    lod_levels: tuple[int, int] = ANY_DEPTH
+    optional: bool = False
+    is_list: bool = False
+
+    def check(self, given: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
+        if isinstance(given, Tensor):
+            checked = self._check_tensor(given)
+            return [checked] if self.is_list else checked
+        if self.is_list:
+            return [self._check_tensor(tensor) for tensor in given]
+        if len(given) == 1:
+            return self._check_tensor(given[0])
+        raise InvalidArgumentError(
+            f"{self.name} takes one tensor, but got a list of {len(given)}; "
+            "join them with np.stack or Tensor.from_sequences"
+        )
+
+    def _check_tensor(self, tensor: Tensor) -> Tensor:
+        data, lod = tensor.data, tensor.lod
+        if not self.rank[0] <= data.ndim <= self.rank[1]:
+            raise InvalidArgumentError(
+                f"{self.name} has rank {data.ndim} (shape {list(data.shape)}), "
+                f"but must have rank {_span(self.rank)}"
+            )
+        if not self.lod_levels[0] <= len(lod) <= self.lod_levels[1]:
+            raise InvalidArgumentError(self._lod_problem(len(lod)))
+        # The array's owner may have reshaped it in place since the LoD was checked.
+        if lod and data.shape[:1] != (lod[-1].item(-1),):
+            raise InvalidArgumentError(f"the LoD of {self.name} no longer fits its rows")
+        dtype = dtype_name(data)
+        return tensor if dtype in self.dtypes else self._convert(tensor, dtype)
+
+    def _lod_problem(self, levels: int) -> str:
+        if levels == 0:
+            return f"{self.name} has no LoD, but needs offsets such as lod=[[0, 3, 5]]"
+        return f"{self.name} has {levels} LoD levels, but must have {_span(self.lod_levels)}"
+
+    def _convert(self, tensor: Tensor, dtype: str) -> Tensor:
+        data = tensor.data
+        numeric = [name for name in self.dtypes if name in NUMPY_DTYPES]
+        if not numeric and data.size == 0:
+            return trusted_tensor(data.astype(object), tensor.lod)
+        if not numeric or dtype not in NUMPY_DTYPES:
+            raise InvalidArgumentError(
+                f"{self.name} has dtype {dtype}, but must be {' or '.join(self.dtypes)}"
+            )
+        is_float = data.dtype.kind == "f"
+        alike = [name for name in numeric if (NUMPY_DTYPES[name].kind == "f") == is_float]
+        try:
+            return trusted_tensor(convert(data, (alike or numeric)[0]), tensor.lod)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{self.name} {error}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Attr:
+    """A typed attribute. Without a default it is required, unless `optional`.
+
+    `minimum`, `maximum` and `choices` apply to each item of a list.
+    """
+
+    name: str
+    kind: type[Scalar]
+    doc: str
+    default: Attribute | None = None
+    is_list: bool = False
+    optional: bool = False
+    minimum: float | None = None
+    maximum: float | None = None
+    choices: tuple[Scalar, ...] = ()
+
+    @property
+    def required(self) -> bool:
+        return self.default is None and not self.optional
+
+    @property
+    def type_name(self) -> str:
+        return _TYPE_NAMES[self.kind] + (" list" if self.is_list else "")
+
+    def check(self, value: Attribute) -> Attribute:
+        if isinstance(value, list) != self.is_list:
+            raise self._mistyped(value)
+        if isinstance(value, list):
+            return [
+                self._check_item(item, f"{self.name}[{index}]", value)
+                for index, item in enumerate(value)
+            ]
+        return self._check_item(value, self.name, value)
+
+    def _check_item(self, item: Any, label: str, whole: Attribute) -> Scalar:
+        if self.kind is float and type(item) is int:
+            item = float(item)
+        if type(item) is not self.kind:
+            raise self._mistyped(whole)
+        if self.kind is float and math.isnan(item):
+            rule = "be a number"
+        elif self.minimum is not None and item < self.minimum:
+            rule = f"be at least {self.minimum}"
+        elif self.maximum is not None and item > self.maximum:
+            rule = f"be at most {self.maximum}"
+        elif self.choices and item not in self.choices:
+            rule = f"be one of {', '.join(map(repr, self.choices))}"
+        else:
+            return item
+        raise InvalidArgumentError(f"{label} = {shown(item)}, but must {rule}")
+
+    def _mistyped(self, value: Attribute) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"attribute {self.name} = {shown(value)}, but must be of type {self.type_name}"
+        )
+
+
+@dataclass(frozen=True)
+class Example:
+    """A small call that works, for the documentation and the self-test."""
+
+    inputs: Mapping[str, Any]
+    attrs: Mapping[str, Attribute] = field(default_factory=dict)
+
+
+class Signature:
+    """The declaration of an operator or a pipeline."""
+
+    def __init__(
+        self,
+        name: str,
+        doc: str,
+        *,
+        inputs: Sequence[Slot],
+        outputs: Sequence[Slot],
+        attrs: Sequence[Attr] = (),
+        lod: str = "",
+        example: Example | None = None,
+    ) -> None:
+        self.name = name
+        self.doc = doc
+        self.inputs = {slot.name: slot for slot in inputs}
+        self.outputs = {slot.name: slot for slot in outputs}
+        self.attrs = {attr.name: attr for attr in attrs}
+        self.lod = lod
+        self.example = example
+        self._required = [slot.name for slot in inputs if not slot.optional]
+        self._required += [attr.name for attr in attrs if attr.required]
+        self._defaults = dict.fromkeys(self.inputs) | {attr.name: attr.default for attr in attrs}
+
+    def check(self, inputs: Tensors, attrs: Mapping[str, Attribute]) -> dict[str, Any]:
+        """Every input and attribute by name, converted, with defaults or None for the absent."""
+        arguments: dict[str, Any] = self._defaults.copy()
+        for name, tensor in inputs.items():
+            slot = self.inputs.get(name)
+            if slot is None:
+                raise InvalidArgumentError(unknown_name("input", name, self.inputs))
+            arguments[name] = slot.check(tensor)
+        for name, value in attrs.items():
+            attr = self.attrs.get(name)
+            if attr is None:
+                raise InvalidArgumentError(unknown_name("attribute", name, self.attrs))
+            arguments[name] = attr.check(value)
+        for name in self._required:
+            if arguments[name] is None:
+                raise InvalidArgumentError(self._missing(arguments))
+        return arguments
+
+    def check_outputs(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.outputs:
+                raise InvalidArgumentError(unknown_name("output", name, self.outputs))
+
+    def _missing(self, arguments: Mapping[str, object]) -> str:
+        missing = [
+            f"input {name}"
+            if name in self.inputs
+            else f"attribute {name} ({self.attrs[name].type_name})"
+            for name in self._required
+            if arguments[name] is None
+        ]
+        return f"missing {', '.join(missing)}"
+
+
+def _span(bounds: tuple[int, int]) -> str:
+    least, most = bounds
+    return str(least) if least == most else f"{least} to {most}"

@@ -1,0 +1,3 @@
+#include "abi.h"
+
+const lodserve::Kernel* lodserve_kernel_table = nullptr;

@@ -1,0 +1,178 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "runtime/kernel_call.h"
+#include "runtime/library.h"
+#include "runtime/pool.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace lodserve {
+namespace {
+
+double seconds(Clock::duration span) { return std::chrono::duration<double>(span).count(); }
+
+// A kernel, given by name, or a Python callable.
+class PythonJob final : public Job {
+ public:
+  PythonJob(nb::object work, nb::tuple args, std::optional<double> timeout) {
+    if (nb::isinstance<nb::str>(work)) {
+      kernel_.emplace(nb::borrow<nb::str>(work), args);
+    } else {
+      callable_ = work;
+      args_ = args;
+    }
+    constexpr double kLongestTimeout = 1e8;  // Much more would overflow the clock.
+    if (timeout && *timeout < kLongestTimeout) {
+      const std::chrono::duration<double> span(std::max(*timeout, -1.0));
+      deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(span);
+    }
+  }
+
+  void run(Context& context) override {
+    if (kernel_) return (*kernel_)(context);
+    nb::gil_scoped_acquire gil;
+    callable_(*args_);
+  }
+
+  void raise_if_failed() {
+    if (error) std::rethrow_exception(std::exchange(error, nullptr));
+  }
+
+ private:
+  std::optional<KernelCall> kernel_;
+  nb::object callable_, args_;
+};
+
+// Holds a reference to each job for as long as a worker may touch it.
+class PythonPool : public Pool {
+ public:
+  PythonPool(const std::vector<std::pair<int, int>>& cores, bool pin)
+      : Pool(as_cores(cores), pin) {}
+
+  ~PythonPool() {
+    close_without_gil();
+    collect_released();
+  }
+
+  void submit_held(nb::handle_t<PythonJob> job) {
+    submit(nb::cast<PythonJob&>(job));
+    job.inc_ref();
+  }
+
+  nb::list collect_released() {
+    nb::list jobs;
+    for (Job* job : collect()) {
+      nb::object object = nb::find(static_cast<PythonJob*>(job));
+      jobs.append(object);
+      object.dec_ref();
+    }
+    return jobs;
+  }
+
+  void close_without_gil() {
+    nb::gil_scoped_release released;
+    close();
+  }
+
+ private:
+  static std::vector<Core> as_cores(const std::vector<std::pair<int, int>>& pairs) {
+    std::vector<Core> cores;
+    for (const auto& [cpu, core_class] : pairs) cores.push_back({cpu, core_class});
+    return cores;
+  }
+};
+
+void call_kernel(nb::str name, nb::tuple args) {
+  const KernelCall call(name, args);
+  nb::gil_scoped_release released;
+  call(Pool::current_context());
+}
+
+// A writable buffer over a new bytes object. grpcio sends nothing but real bytes, so a reply is
+// filled in through this before anyone else sees it.
+struct BlankBytes {
+  explicit BlankBytes(size_t size) : bytes(nb::steal(PyBytes_FromStringAndSize(nullptr, size))) {
+    if (!bytes.is_valid()) throw nb::python_error();
+  }
+
+  static int get_buffer(PyObject* self, Py_buffer* view, int flags) {
+    PyObject* object = nb::inst_ptr<BlankBytes>(self)->bytes.ptr();
+    return PyBuffer_FillInfo(view, self, PyBytes_AS_STRING(object), PyBytes_GET_SIZE(object),
+                             /*readonly=*/0, flags);
+  }
+
+  static inline const PyType_Slot kSlots[] = {
+      {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {}};
+
+  nb::object bytes;
+};
+
+void raise_lodserve_error(const char* name, const char* message) {
+  PyErr_SetString(nb::module_::import_("lodserve_proto.errors").attr(name).ptr(), message);
+}
+
+}  // namespace
+}  // namespace lodserve
+
+NB_MODULE(_native, module) {
+  using namespace lodserve;
+
+  nb::register_exception_translator([](const std::exception_ptr& error, void*) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const Cancelled&) {
+      raise_lodserve_error("CancelledError", "the call was cancelled");
+    } catch (const DeadlineExceeded&) {
+      raise_lodserve_error("DeadlineExceededError", "the deadline passed before the work was done");
+    }
+  });
+
+  module.def("supported_isas", supported_isas);
+  module.def("open_library", open_library, "path"_a);
+  module.def("call_kernel", call_kernel, "name"_a, "args"_a);
+  module.def("stop_if_cancelled", [] { Pool::current_context().stop_if_cancelled(); });
+
+  nb::class_<PythonJob>(module, "Job")
+      .def(nb::init<nb::object, nb::tuple, std::optional<double>>(), "work"_a, "args"_a,
+           "timeout"_a.none())
+      .def("raise_if_failed", &PythonJob::raise_if_failed)
+      .def_prop_ro("queue_seconds",
+                   [](const PythonJob& job) { return seconds(job.started - job.submitted); })
+      .def_prop_ro("compute_seconds",
+                   [](const PythonJob& job) { return seconds(job.finished - job.started); });
+
+  nb::class_<WorkerStatus>(module, "WorkerStatus")
+      .def_ro("name", &WorkerStatus::name)
+      .def_ro("thread_id", &WorkerStatus::thread_id)
+      .def_ro("pinned", &WorkerStatus::pinned)
+      .def_ro("pin_error", &WorkerStatus::pin_error)
+      .def_ro("affinity", &WorkerStatus::affinity)
+      .def_ro("jobs", &WorkerStatus::jobs)
+      .def_prop_ro("cpu", [](const WorkerStatus& status) { return status.core.cpu; })
+      .def_prop_ro("core_class", [](const WorkerStatus& status) { return status.core.core_class; })
+      .def_prop_ro("busy_seconds", [](const WorkerStatus& status) { return seconds(status.busy); })
+      .def_prop_ro("current_task_seconds",
+                   [](const WorkerStatus& status) { return seconds(status.current_task); });
+
+  nb::class_<PythonPool>(module, "Pool")
+      .def(nb::init<const std::vector<std::pair<int, int>>&, bool>(), "cores"_a, "pin"_a)
+      .def("submit", &PythonPool::submit_held, "job"_a)
+      .def("cancel", [](PythonPool& pool, PythonJob& job) { pool.cancel(job); })
+      .def("collect", &PythonPool::collect_released)
+      .def("close", &PythonPool::close_without_gil)
+      .def("finished_fd", &PythonPool::finished_fd)
+      .def("queue_depth", &PythonPool::queue_depth)
+      .def("workers", &PythonPool::workers);
+
+  nb::class_<BlankBytes>(module, "BlankBytes", nb::type_slots(BlankBytes::kSlots))
+      .def(nb::init<size_t>(), "size"_a)
+      .def_ro("bytes", &BlankBytes::bytes);
+}

@@ -1,0 +1,309 @@
+#include "runtime/pool.h"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <future>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+
+#include "runtime/affinity.h"
+
+namespace lodserve {
+namespace {
+
+constexpr int kAnyClass = -1;
+
+// Waking a worker takes about as long as one part, so a helper must be worth two.
+constexpr int64_t kPartsPerWorker = 2;
+
+class PlainContext final : public Context {
+  void run_parts(int64_t count, Part part, const void* state) override {
+    for (int64_t index = 0; index < count; ++index) part(state, index);
+  }
+  void stop_if_cancelled() const override {}
+};
+
+thread_local Context* worker_context = nullptr;
+
+}  // namespace
+
+// The parts of one job, which its worker and any helpers claim one by one.
+struct Pool::Split {
+  int64_t count;
+  Context::Part part;
+  const void* state;
+  std::atomic<int64_t> next = 0;
+  int active_helpers = 0;  // Guarded by the pool's mutex, as is error.
+  std::exception_ptr error{};
+  std::condition_variable helpers_left{};
+};
+
+class Pool::Worker final : public Context {
+ public:
+  Worker(Pool& pool, size_t index, Core core, bool pin) : pool_(pool) {
+    status.name = "lodserve-w" + std::to_string(index);
+    status.core = core;
+    std::promise<void> ready;
+    auto settled = ready.get_future();
+    thread = std::thread([this, pin, ready = std::move(ready)]() mutable {
+      settle(pin);
+      ready.set_value();
+      serve();
+    });
+    settled.wait();
+  }
+
+  void run_parts(int64_t count, Part part, const void* state) override {
+    Split shared{count, part, state};
+    const std::vector<Worker*> helpers = recruit(shared);
+    work_on(shared);
+
+    std::unique_lock lock(pool_.mutex_);
+    for (Worker* helper : helpers) {
+      if (helper->offered == &shared) helper->offered = nullptr;  // Too late to be of use.
+    }
+    shared.helpers_left.wait(lock, [&] { return shared.active_helpers == 0; });
+    if (shared.error) std::rethrow_exception(shared.error);
+  }
+
+  void stop_if_cancelled() const override {
+    if (Clock::now() > context_job_->deadline) throw DeadlineExceeded();
+    if (context_job_->cancelled.load(std::memory_order_relaxed)) throw Cancelled();
+  }
+
+  // All guarded by the pool's mutex.
+  WorkerStatus status;
+  Job* job = nullptr;
+  Split* offered = nullptr;
+  bool idle = false;
+  Clock::time_point busy_since{};
+
+  std::condition_variable wake;
+  std::thread thread;
+
+ private:
+  // A thread inherits its creator's mask, so each worker pins itself.
+  void settle(bool pin) {
+    worker_context = this;
+    pthread_setname_np(pthread_self(), status.name.c_str());
+    status.thread_id = gettid();
+    if (pin) status.pin_error = pin_this_thread(status.core.cpu);
+    status.affinity = this_thread_affinity();
+    status.pinned = pin && status.affinity == std::vector{status.core.cpu};
+    if (pin && !status.pinned && status.pin_error.empty())
+      status.pin_error = "the mask did not hold";
+  }
+
+  void serve() {
+    std::unique_lock lock(pool_.mutex_);
+    while (true) {
+      if (!job && !offered && !pool_.queue_.empty()) {
+        job = pool_.queue_.front();
+        pool_.queue_.pop_front();
+      }
+      if (job) {
+        run_job(lock);
+      } else if (offered) {
+        help(*std::exchange(offered, nullptr), lock);
+      } else if (pool_.closed_) {
+        return;
+      } else {
+        become_idle();
+        wake.wait(lock);
+      }
+    }
+  }
+
+  void become_idle() {
+    if (!std::exchange(idle, true)) pool_.idle_.push_back(this);
+  }
+
+  void run_job(std::unique_lock<std::mutex>& lock) {
+    Job& running = *job;
+    context_job_ = job;
+    busy_since = running.started = Clock::now();
+    lock.unlock();
+    try {
+      stop_if_cancelled();
+      running.run(*this);
+    } catch (...) {
+      running.error = std::current_exception();
+    }
+    lock.lock();
+    job = nullptr;
+    ++status.jobs;
+    const bool first_finished = pool_.mark_finished(running);
+    status.busy += running.finished - std::exchange(busy_since, {});
+    // Idle before the signal, so that the caller's next job finds this warm worker.
+    if (pool_.queue_.empty()) become_idle();
+    if (first_finished) {
+      lock.unlock();
+      pool_.signal_finished();
+      lock.lock();
+    }
+  }
+
+  std::vector<Worker*> recruit(Split& shared) {
+    std::vector<Worker*> helpers;
+    const int64_t wanted = shared.count / kPartsPerWorker - 1;
+    if (wanted <= 0) return helpers;
+    helpers.reserve(pool_.workers_.size());
+    {
+      std::lock_guard lock(pool_.mutex_);
+      // One class only: a part on a slow core would hold up the whole job.
+      while (std::ssize(helpers) < wanted) {
+        Worker* helper = pool_.take_idle(status.core.core_class);
+        if (!helper) break;
+        helper->offered = &shared;
+        helper->context_job_ = context_job_;
+        helpers.push_back(helper);
+      }
+    }
+    for (Worker* helper : helpers) helper->wake.notify_one();
+    return helpers;
+  }
+
+  void help(Split& shared, std::unique_lock<std::mutex>& lock) {
+    ++shared.active_helpers;
+    busy_since = Clock::now();
+    lock.unlock();
+    work_on(shared);
+    lock.lock();
+    status.busy += Clock::now() - std::exchange(busy_since, {});
+    if (--shared.active_helpers == 0) shared.helpers_left.notify_one();
+  }
+
+  void work_on(Split& shared) {
+    try {
+      for (int64_t index; (index = shared.next++) < shared.count;) {
+        stop_if_cancelled();
+        shared.part(shared.state, index);
+      }
+    } catch (...) {
+      shared.next = shared.count;
+      std::lock_guard lock(pool_.mutex_);
+      if (!shared.error) shared.error = std::current_exception();
+    }
+  }
+
+  Pool& pool_;
+  Job* context_job_ = nullptr;  // The job that this worker runs or helps with.
+};
+
+Pool::Pool(const std::vector<Core>& cores, bool pin) {
+  if (cores.empty()) throw std::invalid_argument("a pool needs at least one core");
+  finished_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (finished_fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
+  try {
+    workers_.reserve(cores.size());
+    idle_.reserve(cores.size());
+    for (const Core& core : cores) {
+      workers_.push_back(std::make_unique<Worker>(*this, workers_.size(), core, pin));
+    }
+  } catch (...) {
+    close();
+    ::close(finished_fd_);
+    throw;
+  }
+}
+
+Pool::~Pool() {
+  close();
+  ::close(finished_fd_);
+}
+
+void Pool::submit(Job& job) {
+  job.submitted = Clock::now();
+  std::unique_lock lock(mutex_);
+  if (closed_) throw Cancelled();
+  if (Worker* worker = take_idle(kAnyClass)) {
+    worker->job = &job;
+    lock.unlock();
+    worker->wake.notify_one();
+  } else {
+    queue_.push_back(&job);
+  }
+}
+
+void Pool::cancel(Job& job) {
+  job.cancelled = true;
+  std::lock_guard lock(mutex_);
+  if (std::erase(queue_, &job) == 0) return;
+  job.started = Clock::now();
+  job.error = std::make_exception_ptr(Cancelled());
+  if (mark_finished(job)) signal_finished();
+}
+
+std::vector<Job*> Pool::collect() {
+  eventfd_t ignored;
+  eventfd_read(finished_fd_, &ignored);
+  std::lock_guard lock(mutex_);
+  return std::exchange(finished_, {});
+}
+
+void Pool::close() {
+  {
+    std::lock_guard lock(mutex_);
+    if (std::exchange(closed_, true)) return;
+    for (Job* job : queue_) job->cancelled = true;
+    for (auto& worker : workers_) {
+      if (worker->job) worker->job->cancelled = true;
+      worker->wake.notify_one();
+    }
+  }
+  for (auto& worker : workers_) worker->thread.join();
+}
+
+size_t Pool::queue_depth() {
+  std::lock_guard lock(mutex_);
+  return queue_.size();
+}
+
+std::vector<WorkerStatus> Pool::workers() {
+  std::vector<WorkerStatus> statuses;
+  std::lock_guard lock(mutex_);
+  for (const auto& worker : workers_) {
+    WorkerStatus& status = statuses.emplace_back(worker->status);
+    if (worker->busy_since == Clock::time_point{}) continue;
+    status.current_task = Clock::now() - worker->busy_since;
+    status.busy += status.current_task;
+  }
+  return statuses;
+}
+
+Context& Pool::current_context() {
+  static PlainContext plain;
+  return worker_context ? *worker_context : plain;
+}
+
+// The most recently busy idle worker of a class, or of the fastest class that has one.
+Pool::Worker* Pool::take_idle(int core_class) {
+  if (closed_) return nullptr;
+  Worker* best = nullptr;
+  for (Worker* worker : idle_) {
+    const int own_class = worker->status.core.core_class;
+    if (core_class != kAnyClass && own_class != core_class) continue;
+    if (!best || own_class <= best->status.core.core_class) best = worker;
+  }
+  if (best) {
+    std::erase(idle_, best);
+    best->idle = false;
+  }
+  return best;
+}
+
+// Returns whether the collector needs a signal.
+bool Pool::mark_finished(Job& job) {
+  job.finished = Clock::now();
+  finished_.push_back(&job);
+  return finished_.size() == 1;
+}
+
+void Pool::signal_finished() const { eventfd_write(finished_fd_, 1); }
+
+}  // namespace lodserve

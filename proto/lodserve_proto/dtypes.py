@@ -1,0 +1,96 @@
+"""The element types of a tensor, and the conversion of what callers hold into arrays of them.
+
+Numbers are NumPy's types in native byte order. Bytes and strings are object arrays, since
+NumPy's own fixed-width types drop trailing zero bytes.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.wording import shown
+
+Array: TypeAlias = NDArray[Any]
+
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+FLOATS = ("float16", "float32", "float64")
+NUMERIC = ("bool", *INTEGERS, *FLOATS)
+TEXT = ("bytes", "string")
+
+NUMPY_DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in NUMERIC}
+
+# dtype.name costs microseconds, a lookup does not.
+_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+
+
+def dtype_name(array: Array) -> str:
+    """One of NUMERIC or TEXT, for an array that `as_array` returned."""
+    name = _NAMES.get(array.dtype)
+    if name is not None:
+        return name
+    return "string" if array.size and isinstance(array.flat[0], str) else "bytes"
+
+
+def as_array(value: object) -> Array:
+    """A C-contiguous array in native byte order. One that is so already is not copied."""
+    if type(value) is np.ndarray and value.dtype in _NAMES and value.flags.c_contiguous:
+        return value
+    if isinstance(value, bytes | bytearray | str):
+        value = [value]
+    if _holds_text(value):
+        return _as_text(np.array(value, dtype=object))
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InvalidArgumentError(
+            "the rows differ in length; give ragged data as Tensor.from_sequences([...]), "
+            "or flat with a LoD"
+        ) from error
+    if array.dtype.kind in "OSUT":
+        return _as_text(array.astype(object, order="C"))
+    native = array.dtype.newbyteorder("=")
+    if native not in _NAMES:
+        raise InvalidArgumentError(f"dtype {array.dtype} is not supported")
+    return array.astype(native, order="C", copy=False)
+
+
+def convert(array: Array, dtype: str) -> Array:
+    """Converts numbers to `dtype`, or refuses: floats never become integers, and nothing wraps."""
+    wanted = NUMPY_DTYPES[dtype]
+    if array.size == 0:
+        return np.empty(array.shape, wanted)
+    if array.dtype.kind not in {"f": "fiu", "i": "iu", "u": "iu", "b": "b"}[wanted.kind]:
+        raise InvalidArgumentError(f"has dtype {dtype_name(array)}, but must be {dtype}")
+    if wanted.kind in "iu" and not np.can_cast(array.dtype, wanted):
+        limits = np.iinfo(wanted)
+        for value in (int(array.min()), int(array.max())):
+            if not limits.min <= value <= limits.max:
+                raise InvalidArgumentError(f"holds {value}, which is out of range for {dtype}")
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            return array.astype(wanted, copy=False)
+    except FloatingPointError:
+        finite = array[np.isfinite(array)].astype(np.float64)
+        largest = finite[np.abs(finite).argmax()]
+        raise InvalidArgumentError(f"holds {largest}, which is out of range for {dtype}") from None
+
+
+def _holds_text(value: object) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, bytes | bytearray | str)
+
+
+def _as_text(array: Array) -> Array:
+    items = array.reshape(-1)
+    is_string = items.size > 0 and isinstance(items[0], str)
+    for index, item in enumerate(items):
+        if not isinstance(item, str if is_string else bytes | bytearray):
+            raise InvalidArgumentError(
+                f"holds {shown(item)}; elements must be all numbers of at most 64 bits, "
+                "all bytes or all strings"
+            )
+        items[index] = str(item) if is_string else bytes(item)
+    return items.reshape(array.shape)

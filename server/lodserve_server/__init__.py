@@ -1,0 +1,1 @@
+"""The lodserve server and its command line."""

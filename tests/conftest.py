@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from lodserve_kernels import isa
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("LODSERVE_TEST_EXAMPLES", 40)),
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=isa.supported())
+def every_isa(request):
+    before = isa.current()
+    yield isa.select(request.param)
+    isa.select(before)
+
+
+@pytest.fixture(scope="session")
+def workloads():
+    """The folder of real model outputs and photos."""
+    folder = os.environ.get("LODSERVE_TEST_DATA")
+    if not folder:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("LODSERVE_TEST_DATA does not name a folder of workloads")
+    return Path(folder)

@@ -1,0 +1,36 @@
+from functools import partial
+
+import pytest
+
+from lodserve_kernels import Tensor, run
+from lodserve_kernels.registry import OPERATORS
+from support.golden import CASES, load_case
+from support.memory import guarded, unaligned
+
+pytestmark = pytest.mark.usefixtures("every_isa")
+
+
+def moved(value, move):
+    if isinstance(value, list):
+        return [moved(item, move) for item in value]
+    return Tensor(move(value.data), value.lod)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_golden_case_passes_wherever_its_inputs_lie(name):
+    case = load_case(name)
+    for move in (guarded, partial(guarded, at_end=False), unaligned):
+        inputs = {slot: moved(value, move) for slot, value in case.inputs.items()}
+        case.check(run(case.op, inputs, case.attrs))
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_example_gives_what_the_operator_declares(name):
+    signature = OPERATORS[name].signature
+    out = run(name, signature.example.inputs, signature.example.attrs)
+    required = {slot.name for slot in signature.outputs.values() if not slot.optional}
+    assert required <= set(out) <= set(signature.outputs)
+    for slot, tensor in out.items():
+        declared = signature.outputs[slot]
+        assert tensor.data.dtype.name in declared.dtypes
+        assert declared.rank[0] <= tensor.data.ndim <= declared.rank[1]
