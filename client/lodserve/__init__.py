@@ -1,2 +1,1 @@
-from lodserve_proto.errors import *
-from lodserve_proto.tensor import Tensor
+"""The lodserve client."""

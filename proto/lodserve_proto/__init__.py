@@ -1,1 +1,1 @@
-"""What the client, the server and the kernels share. Importing it loads neither gRPC nor protobuf."""
+"""What client, server and kernels share. Importing it loads neither gRPC nor protobuf."""

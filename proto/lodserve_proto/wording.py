@@ -1,4 +1,4 @@
-"""Pieces of error messages. What a caller sent may be huge or unprintable, so it is cut and escaped."""
+"""Pieces of error messages. A caller's value may be huge or unprintable: it is cut and escaped."""
 
 import difflib
 import reprlib
