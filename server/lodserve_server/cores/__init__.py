@@ -1,0 +1,1 @@
+"""What the machine offers, and which of its cores get a worker."""
