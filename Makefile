@@ -31,8 +31,18 @@ format: $(VENV)/.group-lint ## Reformat Python and C++
 generate: build/generator/.ready ## Regenerate the protobuf code
 	build/generator/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto $(PROTOS)
 
+.PHONY: bench bench-peers
+BENCH_VENV = $(if $(wildcard .venv-bench/.group-bench),.venv-bench,$(VENV))
+bench: ## Time the kernels and the server beside their peers; see ARGS=--help
+	@$(MAKE) --silent VENV=$(BENCH_VENV) build
+	@OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 PYTHONPATH=tests \
+		$(BENCH_VENV)/bin/python -m bench $(ARGS)
+
+bench-peers: ## Install ONNX Runtime, OpenVINO, Paddle and OpenCV for `make bench`, apart
+	$(MAKE) VENV=.venv-bench .venv-bench/.group-bench build
+
 clean: ## Remove everything that was built
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) .venv-bench build dist
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

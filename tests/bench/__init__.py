@@ -1,0 +1,1 @@
+"""Benchmarks: see `make bench ARGS=--help`."""

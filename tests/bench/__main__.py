@@ -1,0 +1,88 @@
+import json
+import platform
+import re
+import sys
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from bench import kernel_table, peers
+from bench.row import COPY, OURS
+from lodserve_kernels import isa
+
+
+@click.command()
+@click.argument("patterns", nargs=-1)
+@click.option("--isa", "isa_name", type=click.Choice(isa.supported()), help="Our instruction set.")
+@click.option("--rounds", type=click.IntRange(1), default=25, help="Turns for each side of a row.")
+@click.option("--json", "json_file", type=click.File("w"), help="Also write the results here.")
+def main(patterns, isa_name, rounds, json_file):
+    """Times lodserve beside its peers, on the rows that match one of PATTERNS, or on all.
+
+    A pattern is a regular expression, such as softmax, ^crop or "round trip".
+    """
+
+    def wanted(name):
+        return not patterns or any(re.search(pattern, name) for pattern in patterns)
+
+    if isa_name:
+        isa.select(isa_name)
+    rows = (row for row in kernel_table.all_rows() if wanted(row.name))
+    kernels = list(kernel_table.measure(rows, rounds))
+    used = {column for result in kernels for column in result.get("microseconds", ())}
+    report = {
+        "machine": platform.machine(),
+        "isa": isa.current(),
+        "rounds": rounds,
+        "peers": peers.versions(column for column in peers.MODULES if column in used),
+        "kernels": kernels,
+    }
+    if kernels:
+        print_kernels(report)
+    else:
+        raise click.UsageError(f"no row matches {' or '.join(patterns)}")
+    if json_file:
+        json.dump(report, json_file, indent=2)
+    sys.exit("\n".join(f"{r['name']}: {r['error']}" for r in kernels if "error" in r) or None)
+
+
+def print_kernels(report):
+    columns = [OURS, *report["peers"], COPY]
+    lines = [
+        [
+            result["name"],
+            result["data"],
+            *(figure(result["microseconds"].get(column)) for column in columns),
+            ratio(result["speedup"]),
+            ratio(result["times_copy"]),
+        ]
+        for result in report["kernels"]
+        if "error" not in result
+    ]
+    print(f"Kernels on {report['machine']}, {report['isa']}: ", end="")
+    print(f"microseconds a call, one thread, best of {report['rounds']}")
+    print_table(["work", "data", *columns, "fastest peer / ours", "ours / copy"], lines)
+    print("Peers:", ", ".join(f"{name} {version}" for name, version in report["peers"].items()))
+
+
+def print_table(headings, lines):
+    """In Markdown, ready for the documentation."""
+    table = Table(*headings, box=box.MARKDOWN)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for line in lines:
+        table.add_row(*line)
+    Console(width=240, markup=False).print(table)
+
+
+def figure(value):
+    return "" if value is None else f"{value:.{0 if value >= 100 else 1}f}"
+
+
+def ratio(value):
+    return "" if value is None else f"{value:.2f}x"
+
+
+main(prog_name="make bench ARGS=")
