@@ -16,7 +16,7 @@ from lodserve_kernels import isa
 @click.command()
 @click.argument("patterns", nargs=-1)
 @click.option("--isa", "isa_name", type=click.Choice(isa.supported()), help="Our instruction set.")
-@click.option("--rounds", type=click.IntRange(1), default=25, help="Turns for each side of a row.")
+@click.option("--rounds", type=click.IntRange(1), default=15, help="Turns for each side of a row.")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write the results here.")
 def main(patterns, isa_name, rounds, json_file):
     """Times lodserve beside its peers, on the rows that match one of PATTERNS, or on all.

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -16,7 +17,9 @@ OURS = "lodserve"
 COPY = "copy"
 
 # Short calls are timed in batches of this length, so that the clock's own cost vanishes.
-BATCH_SECONDS = 0.001
+BATCH_SECONDS = 0.0005
+# Megabytes take a dozen calls to settle in the caches after another side's turn.
+TURN_SECONDS = 0.025
 
 
 class Disagreement(Exception):
@@ -80,21 +83,27 @@ def tidied(answer, tidy):
 
 
 def best_times(sides, rounds):
-    """Microseconds a call by column. Sides take turns, so that a busy spell slows them all."""
-    batches = [math.ceil(BATCH_SECONDS / _seconds(call, 1)) for _, call in sides]
-    best = {}
+    """Microseconds a call by column. Sides take turns, so that a busy spell slows them all.
+
+    The order changes each round: a side gains from following one that reads the same memory.
+    """
+    turns = [(name, call, math.ceil(BATCH_SECONDS / _seconds(call, 1))) for name, call in sides]
+    best = {column: math.inf for column, _ in sides}
+    shuffle = random.Random(0).shuffle
     gc.disable()
     try:
         for _ in range(rounds):
-            for (column, call), batch in zip(sides, batches, strict=True):
-                best[column] = min(best.get(column, math.inf), _seconds(call, batch) * 1e6)
+            shuffle(turns)
+            for column, call, batch in turns:
+                end = time.perf_counter() + TURN_SECONDS
+                while time.perf_counter() < end:
+                    best[column] = min(best[column], _seconds(call, batch) * 1e6)
     finally:
         gc.enable()
     return best
 
 
 def _seconds(call, count):
-    call()  # The side before has left its own data in the caches.
     start = time.perf_counter()
     for _ in range(count):
         call()
