@@ -1,0 +1,103 @@
+"""What the NMS operators share: slots, attributes, shape checks and the cut to the kept rows."""
+
+from functools import partial
+
+from lodserve_kernels.plan import Output, Plan
+from lodserve_kernels.signature import Attr, Slot
+from lodserve_proto.dtypes import Array
+from lodserve_proto.errors import InvalidArgumentError, TooLargeError
+from lodserve_proto.tensor import Tensor, trusted_tensor
+
+_INT32_MAX = 2**31 - 1
+
+INPUTS = (
+    Slot("BBoxes", "`[N, M, 4]`: each image's boxes, as (x1, y1, x2, y2).", rank=(3, 3)),
+    Slot("Scores", "`[N, C, M]`: each class's score for each box.", rank=(3, 3)),
+)
+ATTRS = (
+    Attr("score_threshold", float, "Only a box that scores above this is a candidate."),
+    Attr("nms_top_k", int, "The most candidates for each class; -1 for no limit."),
+    Attr("keep_top_k", int, "The most detections for each image; -1 for no limit."),
+    Attr("background_label", int, "The class to leave out; -1 for none.", 0),
+    Attr("normalized", bool, "If false, boxes are in pixels and sides are 1 longer.", True),
+)
+LOD = "`Out` and `Index` get one level, with a sequence for each image."
+
+
+def output_slots(counts_name: str) -> tuple[Slot, ...]:
+    return (
+        Slot("Out", "`[K, 6]`: (class, score, x1, y1, x2, y2).", rank=(2, 2), lod_levels=(1, 1)),
+        Slot("Index", "`[K, 1]`: `image * M + box`.", ("int32",), rank=(2, 2), lod_levels=(1, 1)),
+        Slot(counts_name, "`[N]`: the number of rows for each image.", ("int32",), rank=(1, 1)),
+    )
+
+
+def plan_detections(
+    kernel: str,
+    counts_name: str,
+    boxes: Array,
+    scores: Array,
+    *,
+    background_label: int,
+    nms_top_k: int,
+    keep_top_k: int,
+    args: tuple[object, ...],
+) -> Plan:
+    """Plans a kernel that fills a `Detections` (detection/detections.h). It gets `args` last."""
+    _check_shapes(boxes, scores)
+    images, classes, count = scores.shape
+    per_class = _at_most(nms_top_k, count)
+    per_image = _at_most(keep_top_k, per_class * (classes - (0 <= background_label < classes)))
+    outputs = {
+        "Out": Output((images * per_image, 6)),
+        "Index": Output((images * per_image, 1), "int32"),
+        counts_name: Output((images,), "int32"),
+        # As a buffer it counts against the output limit: an empty input can claim any batch size.
+        "LoD": Output((images + 1,), "int64"),
+    }
+    limits = (background_label, per_class, per_image if images else 0)
+    return Plan(
+        outputs, kernel, (boxes, scores, scores.shape, *limits, *args), partial(_cut, counts_name)
+    )
+
+
+def _at_most(top_k: int, count: int) -> int:
+    return count if top_k < 0 else min(top_k, count)
+
+
+def _check_shapes(boxes: Array, scores: Array) -> None:
+    images, classes, count = scores.shape
+    if boxes.shape != (images, count, 4):
+        if boxes.shape[2] != 4:
+            rule = "a box must have 4 coordinates"
+        elif boxes.shape[0] != images:
+            rule = "their batch sizes (dimension 0) must be equal"
+        else:
+            rule = "they must be [N, M, 4] and [N, C, M], with the same number of boxes M"
+            if boxes.shape[1] == classes:
+                rule += "; swap the last two axes of Scores"
+        raise InvalidArgumentError(
+            f"BBoxes has shape {list(boxes.shape)} and Scores {list(scores.shape)}, but {rule}"
+        )
+    if scores.size > _INT32_MAX:
+        for total, what in ((images, "boxes in the batch"), (classes, "scores for each image")):
+            if total * count > _INT32_MAX:
+                raise TooLargeError(
+                    f"Scores of shape {list(scores.shape)} has {total * count} {what}, "
+                    f"but int32 outputs can count at most {_INT32_MAX}"
+                )
+
+
+def _cut(
+    counts_name: str, rows: Array, indices: Array, counts: Array, offsets: Array
+) -> dict[str, Tensor]:
+    offsets.flags.writeable = False
+    kept = offsets.item(-1)
+    if kept < len(rows):
+        # A view would keep the whole buffer alive.
+        rows, indices = rows[:kept].copy(), indices[:kept].copy()
+    return {
+        "Out": trusted_tensor(rows, (offsets,)),
+        "Index": trusted_tensor(indices, (offsets,)),
+        counts_name: trusted_tensor(counts),
+    }

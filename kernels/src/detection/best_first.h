@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "detection/candidate.h"
+#include "simd/vector.h"
+
+namespace lodserve::detection {
+
+// One image's scores, [classes, boxes]: at least one, and fewer than 2^31.
+struct Scores {
+  In<float> values;
+  uint32_t classes, boxes;
+};
+
+// Hands out an image's candidates, best first across all classes.
+//
+// Callers tend to stop early, so it collects and sorts only a band of scores at a time. A sample
+// of the scores tells where to end each band; a misleading one costs time, and nothing else.
+class BestFirst {
+ public:
+  // Candidates score above `threshold`. Each class but `background` has at most `per_class`.
+  BestFirst(Scores scores, float threshold, int64_t background, uint32_t per_class)
+      : scores_(scores), threshold_(threshold), room_(scores.classes, per_class) {
+    if (background >= 0 && background < scores.classes) room_[background] = 0;
+    take_sample();
+  }
+
+  // Candidates that score below `needed` may be left out, in this call and in later ones.
+  std::optional<Candidate> next(float needed) {
+    do {
+      while (taken_ < band_.size()) {
+        const Candidate candidate = band_[taken_++];
+        uint32_t& room = room_[candidate.position() / scores_.boxes];
+        if (room == 0) continue;
+        --room;
+        return candidate;
+      }
+    } while (next_band(needed));
+    return std::nullopt;
+  }
+
+ private:
+  static constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  static constexpr uint32_t kSampleSize = 512;
+  static constexpr uint32_t kFirstBandSize = 512;
+  static constexpr uint32_t kBandGrowth = 3;
+
+  void take_sample() {
+    const uint32_t count = scores_.classes * scores_.boxes;
+    if (count <= kFirstBandSize) return;
+    const uint32_t stride = std::max(32u, count / kSampleSize);
+    sample_.reserve(count / stride);
+    for (uint32_t step = 0; step < count / stride; ++step) {
+      // The jitter keeps the stride from falling in step with a detector's grid.
+      const uint32_t position = step * stride + (uint64_t{step * 0x9e3779b9u} * stride >> 32);
+      const float score = scores_.values[position];
+      if (score > threshold_ && room_[position / scores_.boxes] > 0) {
+        sample_.emplace_back(score, position);
+      }
+    }
+    Candidate::sort(sample_);
+    sample_rank_ = std::max(2u, kFirstBandSize / stride);
+  }
+
+  bool next_band(float needed) {
+    threshold_ = std::max(threshold_, std::nextafter(needed, -kInfinity));
+    if (ceiling_ <= threshold_) return false;
+    float floor = threshold_;
+    if (sample_rank_ < sample_.size()) floor = std::max(floor, sample_[sample_rank_].score());
+    sample_rank_ *= kBandGrowth;
+
+    band_.clear();
+    band_.reserve(2 * kFirstBandSize);
+    taken_ = 0;
+    for (uint32_t label = 0; label < scores_.classes && floor < ceiling_; ++label) {
+      if (room_[label] > 0) collect(label * scores_.boxes, floor, ceiling_);
+    }
+    Candidate::sort(band_);
+    ceiling_ = floor;
+    return true;
+  }
+
+  // Adds the scores in (floor, ceiling] of the class that starts at position `at`.
+  void collect(uint32_t at, float floor, float ceiling) {
+    using simd::kLanes;
+    const In<float> values = scores_.values;
+    const uint32_t end = at + scores_.boxes;
+    const auto in_band = [=](simd::F32 scores) { return (scores > floor) & (scores <= ceiling); };
+    const auto add = [&](uint64_t lanes) {
+      for (; lanes != 0; lanes &= lanes - 1) {
+        const uint32_t position = at + std::countr_zero(lanes);
+        band_.emplace_back(values[position], position);
+      }
+    };
+    // Most scores are below the floor, so four vectors share one test.
+    for (; at + 4 * kLanes <= end; at += 4 * kLanes) {
+      const auto part = [&](int index) { return simd::load(values + at + index * kLanes); };
+      if (!simd::bits((part(0) > floor) | (part(1) > floor) | (part(2) > floor) |
+                      (part(3) > floor))) {
+        continue;
+      }
+      uint64_t lanes = 0;
+      for (int index = 0; index < 4; ++index) {
+        lanes |= uint64_t{simd::bits(in_band(part(index)))} << index * kLanes;
+      }
+      add(lanes);
+    }
+    for (; at + kLanes <= end; at += kLanes) add(simd::bits(in_band(simd::load(values + at))));
+    add(simd::bits(in_band(simd::load_first(values + at, end - at, floor))));
+  }
+
+  Scores scores_;
+  float threshold_;
+  float ceiling_ = kInfinity;   // Every score above it has been collected.
+  std::vector<uint32_t> room_;  // How many more candidates each class may have.
+  std::vector<Candidate> sample_, band_;
+  size_t sample_rank_ = 0, taken_ = 0;
+};
+
+}  // namespace lodserve::detection
