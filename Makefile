@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 CXX_SOURCES := $(shell find kernels/src -name '*.cpp' -o -name '*.h')
 PROTOS := $(shell find proto -name '*.proto')
 
-.PHONY: run build test lint format generate clean
+.PHONY: run build test test-arm lint format generate clean
 
 run: build ## Build and start the server; pass flags in ARGS
 	exec $(BIN)/lodserve serve $(ARGS)
@@ -14,6 +14,9 @@ build: $(VENV)/.built ## Compile the kernels and install into the virtual enviro
 
 test: build $(VENV)/.group-test ## Run the tests; pass pytest's flags in ARGS
 	$(BIN)/pytest $(ARGS)
+
+test-arm: $(VENV)/.group-build ## Test the aarch64 wheel under qemu; pytest's flags in ARGS
+	VENV=$(VENV) .ci/$@ $(ARGS)
 
 lint: build $(VENV)/.group-lint ## Check format, types and imports
 	$(BIN)/ruff check

@@ -1,0 +1,50 @@
+# Sourced by the checks in this folder. Run them through make, which prepares what they need.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+python=$(realpath "${VENV:-.venv}")/bin/python
+# Downloads that every checkout can share.
+cache=$(realpath -m "${LODSERVE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/lodserve}")
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PIP_QUIET=1
+if command -v ccache >/dev/null; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
+
+pip() { "$python" -m pip "$@"; }
+
+# need PROGRAM PACKAGE
+need() {
+  command -v "$1" >/dev/null || { echo "$1 is missing: install $2" >&2 && exit 1; }
+}
+
+# once FOLDER COMMAND...: runs the command to fill the folder, unless an earlier run has.
+once() (
+  mkdir -p "$(dirname "$1")"
+  exec 9>"$1.lock" && flock 9
+  if [[ ! -e $1/.ready ]]; then
+    rm -rf "$1"
+    "${@:2}"
+    touch "$1/.ready"
+  fi
+)
+
+# install_dependencies PIP_FLAGS...: sets $dependencies to a cached folder of lodserve's own.
+install_dependencies() {
+  local list key
+  list=$("$python" -c 'import tomllib
+print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")')
+  key=$({ echo "$list" "$@" && "$python" -V; } | sha256sum | cut -c-12)
+  dependencies=$cache/dependencies-$key
+  mapfile -t list <<<"$list"
+  once "$dependencies" pip install --no-warn-conflicts --target "$dependencies" "${list[@]}" "$@"
+}
+
+# make_environment FOLDER PACKAGES: an empty virtual environment that also sees a folder of packages.
+make_environment() {
+  "$python" -m venv --clear --without-pip "$1"
+  echo "$2" >"$(echo "$1"/lib/python*/site-packages)/shared.pth"
+}
+
+# build_wheel FOLDER PIP_FLAGS...: an incremental build that leaves one wheel in FOLDER/dist.
+build_wheel() {
+  rm -rf "$1/dist"
+  pip wheel --no-deps --no-build-isolation -Cbuild-dir="$1/cmake" --wheel-dir "$1/dist" "${@:2}" .
+}
