@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from lodserve import Client
 from lodserve_kernels import isa
+from support.server import Server
 
 settings.register_profile(
     "seeded",
@@ -32,3 +34,17 @@ def workloads():
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("LODSERVE_TEST_DATA does not name a folder of workloads")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server() as running:
+        yield running
+        assert running.stop() == 0, running.output()
+        assert "Traceback" not in running.output()
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with Client(server.address) as connected:
+        yield connected

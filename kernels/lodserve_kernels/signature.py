@@ -118,11 +118,14 @@ class Attr:
             ]
         return self._check_item(value, self.name, value)
 
-    def _check_item(self, item: Any, label: str, whole: Attribute) -> Scalar:
+    def _check_item(self, item: Any, label: str, whole: Attribute) -> Any:
         if self.kind is float and type(item) is int:
             item = float(item)
-        if type(item) is not self.kind:
+        elif not isinstance(item, self.kind) or (self.kind is int and type(item) is bool):
             raise self._mistyped(whole)
+        return self._check_range(item, label)
+
+    def _check_range(self, item: Any, label: str) -> Any:
         if self.kind is float and math.isnan(item):
             rule = "be a number"
         elif self.minimum is not None and item < self.minimum:

@@ -92,5 +92,5 @@ def _as_text(array: Array) -> Array:
                 f"holds {shown(item)}; elements must be all numbers of at most 64 bits, "
                 "all bytes or all strings"
             )
-        items[index] = str(item) if is_string else bytes(item)
+        items[index] = str(item) if isinstance(item, str) else bytes(item)
     return items.reshape(array.shape)

@@ -1,7 +1,7 @@
 """LoD: levels of offsets that group a tensor's rows into nested sequences."""
 
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -48,7 +48,7 @@ def lod_from_lengths(lengths: Iterable[ArrayLike]) -> Lod:
     return tuple(offsets_of(level) for level in levels)
 
 
-def _as_list(items: Iterable[ArrayLike], what: str) -> list[ArrayLike]:
+def _as_list(items: Iterable[ArrayLike], what: str) -> list[Any]:
     try:
         return list(items)
     except TypeError:

@@ -17,6 +17,11 @@ def shown(value: object) -> str:
     return _brief.repr(value)
 
 
+def plain(name: str) -> str:
+    """A caller's name for something, in quotes only if it is odd."""
+    return name if len(name) <= _LONGEST_TEXT and name.isprintable() else shown(name)
+
+
 def unknown_name(kind: str, name: object, known: Collection[str]) -> str:
     """Says that `name` is not among `known`, and suggests the nearest one."""
     message = f"unknown {kind} {shown(name)}"

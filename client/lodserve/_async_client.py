@@ -1,0 +1,73 @@
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+
+from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default
+from lodserve._messages import Result, decode_reply, encode_request
+from lodserve_proto.tensor import Input
+from lodserve_proto.v1 import inference_pb2, target_pb2
+
+
+class AsyncClient(BaseClient):
+    """Client, for asyncio. Create it on the event loop that will use it.
+
+        async with AsyncClient("localhost:8001") as client:
+            out = await client.run("softmax", {"X": [[1.0, 2.0, 3.0]]})
+
+    Cancelling a task cancels its call on the server too.
+    """
+
+    _grpc = grpc.aio
+
+    async def run(
+        self,
+        name: str,
+        inputs: Mapping[str, Input],
+        attrs: Mapping[str, object] | None = None,
+        *,
+        outputs: Sequence[str] | None = None,
+        timeout: float | Default | None = Default.TIMEOUT,
+    ) -> Result:
+        """See Client.run."""
+        request = encode_request(name, inputs, attrs, outputs)
+        return decode_reply(await self._call(self._run, request, timeout))
+
+    async def targets(self) -> list[target_pb2.Target]:
+        """See Client.targets."""
+        reply = await self._call(self._list_targets, inference_pb2.ListTargetsRequest())
+        return list(reply.targets)
+
+    async def describe(self, name: str) -> target_pb2.Target:
+        """See Client.describe."""
+        request = inference_pb2.DescribeRequest(target=name)
+        target: target_pb2.Target = (await self._call(self._describe, request)).target
+        return target
+
+    async def status(self) -> inference_pb2.StatusResponse:
+        """See Client.status."""
+        request = inference_pb2.StatusRequest()
+        status: inference_pb2.StatusResponse = await self._call(self._status, request)
+        return status
+
+    async def health(self) -> bool:
+        """See Client.health."""
+        return bool((await self._call(self._health, HEALTH_REQUEST)).status == SERVING)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _call(
+        self, method: Any, request: object, timeout: float | Default | None = Default.TIMEOUT
+    ) -> Any:
+        try:
+            return await method(request, **self._call_options(timeout))
+        except grpc.RpcError as error:
+            raise self._translate(error) from error

@@ -1,0 +1,68 @@
+"""What Client and AsyncClient share: the channel, its methods, and the translation of errors."""
+
+import enum
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, ClassVar
+
+import grpc
+from grpc_health.v1 import health_pb2
+
+from lodserve import _channel
+from lodserve_proto import errors
+from lodserve_proto.codec import SERVICE
+from lodserve_proto.v1 import inference_pb2
+
+HEALTH_REQUEST = health_pb2.HealthCheckRequest()
+SERVING = health_pb2.HealthCheckResponse.SERVING
+
+_ERRORS = {(kind.code, kind.reason): kind for kind in errors.LodserveError.__subclasses__()}
+# gRPC itself refuses an oversized message, and gives no reason.
+_ERRORS[errors.TooLargeError.code, ""] = errors.TooLargeError
+
+
+class Default(enum.Enum):
+    """Stands for the client's own timeout, since None means no timeout."""
+
+    TIMEOUT = "the client's"
+
+
+class BaseClient:
+    _grpc: ClassVar[ModuleType]
+
+    def __init__(self, address: str | Sequence[str], *, timeout: float | None = 30.0) -> None:
+        addresses = [address] if isinstance(address, str) else list(address)
+        self._address = ", ".join(addresses)
+        self._timeout = timeout
+        self._closed = False
+        self._channel = self._grpc.insecure_channel(_channel.grpc_target(addresses), _channel.OPTIONS)
+        self._run = self._channel.unary_unary(f"/{SERVICE}/Run")
+        self._list_targets = self._method(f"{SERVICE}/ListTargets", inference_pb2.ListTargetsResponse)
+        self._describe = self._method(f"{SERVICE}/Describe", inference_pb2.DescribeResponse)
+        self._status = self._method(f"{SERVICE}/Status", inference_pb2.StatusResponse)
+        self._health = self._method("grpc.health.v1.Health/Check", health_pb2.HealthCheckResponse)
+
+    def _method(self, path: str, response: Any) -> Any:
+        return self._channel.unary_unary(
+            f"/{path}",
+            request_serializer=lambda request: request.SerializeToString(),
+            response_deserializer=response.FromString,
+        )
+
+    def _call_options(self, timeout: float | Default | None) -> dict[str, Any]:
+        if self._closed:
+            raise errors.CancelledError("the client is closed")
+        return {"timeout": self._timeout if timeout is Default.TIMEOUT else timeout}
+
+    def _translate(self, error: grpc.RpcError) -> errors.LodserveError:
+        trailers: Any = error.trailing_metadata() or ()
+        reason = next((value for key, value in trailers if key == errors.REASON_KEY), "")
+        code, details = error.code().name, error.details() or ""
+        kind = _ERRORS.get((code, reason)) or _ERRORS.get((code, ""))
+        if kind is None:
+            return errors.InternalError(f"{self._address} answered {code}: {details}")
+        if kind is errors.UnavailableError:
+            return kind(f"no server is available at {self._address}: {details}")
+        if kind is errors.TooLargeError and not reason:
+            return kind(f"{details}; the server's --max-message-size sets the limit")
+        return kind(details)

@@ -1,0 +1,76 @@
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+
+from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default
+from lodserve._messages import Result, decode_reply, encode_request
+from lodserve_proto.tensor import Input
+from lodserve_proto.v1 import inference_pb2, target_pb2
+
+
+class Client(BaseClient):
+    """A connection to one server or several. Threads may share it.
+
+        with Client("localhost:8001", timeout=5.0) as client:
+            client.run("softmax", {"X": [[1.0, 2.0, 3.0]]})["Out"].data
+
+    `timeout` is each call's limit in seconds, or None for no limit. Every failure is a
+    LodserveError.
+    """
+
+    _grpc = grpc
+
+    def run(
+        self,
+        name: str,
+        inputs: Mapping[str, Input],
+        attrs: Mapping[str, object] | None = None,
+        *,
+        outputs: Sequence[str] | None = None,
+        timeout: float | Default | None = Default.TIMEOUT,
+    ) -> Result:
+        """Runs an operator or a pipeline, and returns all its outputs or those in `outputs`.
+
+        An input is a Tensor, an array or nested list, a list of tensors or arrays for a list
+        slot, or bytes or str, or a list of them. Output arrays are read-only.
+        """
+        request = encode_request(name, inputs, attrs, outputs)
+        return decode_reply(self._call(self._run, request, timeout))
+
+    def targets(self) -> list[target_pb2.Target]:
+        """The declaration of everything that the server can run."""
+        return list(self._call(self._list_targets, inference_pb2.ListTargetsRequest()).targets)
+
+    def describe(self, name: str) -> target_pb2.Target:
+        """One target's slots, attributes and documentation."""
+        request = inference_pb2.DescribeRequest(target=name)
+        target: target_pb2.Target = self._call(self._describe, request).target
+        return target
+
+    def status(self) -> inference_pb2.StatusResponse:
+        """The server's workers and load."""
+        status: inference_pb2.StatusResponse = self._call(self._status, inference_pb2.StatusRequest())
+        return status
+
+    def health(self) -> bool:
+        """Whether the server takes calls. One that cannot be reached raises UnavailableError."""
+        return bool(self._call(self._health, HEALTH_REQUEST).status == SERVING)
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(
+        self, method: Any, request: object, timeout: float | Default | None = Default.TIMEOUT
+    ) -> Any:
+        try:
+            return method(request, **self._call_options(timeout))
+        except grpc.RpcError as error:
+            raise self._translate(error) from error

@@ -1,0 +1,67 @@
+"""The request and the reply of `run`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from lodserve_proto import codec
+from lodserve_proto.attributes import as_attributes
+from lodserve_proto.dtypes import TEXT, dtype_name
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.payload import pack_text
+from lodserve_proto.tensor import Input, Tensor, Tensors, as_tensors
+from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse
+from lodserve_proto.wording import unknown_name
+
+
+class Result(dict[str, Tensor]):
+    """A call's outputs by slot. `timings` holds the seconds it spent in each server stage."""
+
+    timings: codec.Timings
+
+    def __missing__(self, slot: str) -> NoReturn:
+        raise KeyError(unknown_name("output", slot, self))
+
+
+def encode_request(
+    name: str,
+    inputs: Mapping[str, Input],
+    attrs: Mapping[str, object] | None,
+    outputs: Sequence[str] | None,
+) -> bytes:
+    try:
+        header = RunRequest(target=name, outputs=[outputs] if isinstance(outputs, str) else outputs)
+        for key, value in as_attributes(attrs).items():
+            header.attrs[key].CopyFrom(codec.encode_attribute(value))
+        return _join(header.SerializeToString(), as_tensors(inputs))
+    except InvalidArgumentError as error:
+        raise error.within(name) from None
+    except (TypeError, UnicodeEncodeError) as error:
+        raise InvalidArgumentError(f"{name}: names and text must be valid strings: {error}") from None
+
+
+def decode_reply(reply: bytes) -> Result:
+    message, payloads = codec.parse_in_place(RunResponse, reply, codec.OUTPUTS_FIELD)
+    outputs: Any = codec.decode_tensors(message.outputs, payloads)  # No output is a list.
+    result = Result(outputs)
+    spent = message.timings
+    result.timings = codec.Timings(
+        spent.decode_seconds, spent.queue_seconds, spent.compute_seconds, spent.encode_seconds
+    )
+    return result
+
+
+def _join(header: bytes, inputs: Tensors) -> bytes:
+    """Copies each array once, straight into the message."""
+    pieces: list[Any] = [header]
+    position = len(header)
+    for slot, value in inputs.items():
+        for tensor in value if isinstance(value, list) else (value,):
+            data, dtype = tensor.data, dtype_name(tensor.data)
+            raw = pack_text(data) if dtype in TEXT else data
+            size = len(raw) if isinstance(raw, bytes) else raw.nbytes
+            prefix = codec.tensor_prefix(
+                codec.INPUTS_FIELD, position, slot, dtype, data.shape, tensor.lod, size
+            )
+            pieces += [prefix, raw]
+            position += len(prefix) + size
+    return b"".join(pieces)

@@ -1,0 +1,100 @@
+"""Just enough of protobuf's wire format to keep large payloads away from its copying."""
+
+from collections.abc import Iterator
+
+ALIGNMENT = 16
+
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_FILLER_FIELD = 15
+
+# Below this size, copying is faster than walking the fields in Python.
+_SMALLEST_DETACHED = 64 * 1024
+_MOST_FIELDS = 256
+
+
+class _UnusualMessageError(Exception):
+    """Leave this message to protobuf, which parses it or says what is wrong."""
+
+
+def field_prefix(number: int, size: int) -> bytes:
+    """What precedes `size` bytes of a length-delimited field whose number is below 16."""
+    encoded = [number << 3 | _DELIMITED]
+    while size > 0x7F:
+        encoded.append(size & 0x7F | 0x80)
+        size >>= 7
+    encoded.append(size)
+    return bytes(encoded)
+
+
+_FILLERS = [
+    field_prefix(_FILLER_FIELD, size - 2) + bytes(size - 2) if size else b""
+    for size in (gap + ALIGNMENT * (gap == 1) for gap in range(ALIGNMENT))
+]
+
+
+def filler(position: int) -> bytes:
+    """A field that readers skip, as long as it takes to move `position` to an aligned one."""
+    return _FILLERS[-position % ALIGNMENT]
+
+
+def detach_payloads(message: bytes, outer: int, inner: int) -> tuple[bytes, dict[int, memoryview]]:
+    """Cuts the bytes field `inner` out of each element of the repeated field `outer`.
+
+    Returns the rest of the message, and views of the payloads by element. A small or unusual
+    message comes back whole.
+    """
+    if len(message) < _SMALLEST_DETACHED:
+        return message, {}
+    rest: list[bytes | memoryview] = []
+    payloads: dict[int, memoryview] = {}
+    elements = 0
+    try:
+        for number, whole, content in _fields(memoryview(message)):
+            if number != outer or content is None:
+                rest.append(whole)
+                continue
+            kept = []
+            for inner_number, inner_whole, payload in _fields(content):
+                if inner_number == inner and payload is not None:
+                    payloads[elements] = payload
+                else:
+                    kept.append(inner_whole)
+            rest += [field_prefix(outer, sum(map(len, kept))), *kept]
+            elements += 1
+    except _UnusualMessageError:
+        return message, {}
+    return b"".join(rest), payloads
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview | None]]:
+    """Each field's number, all its bytes, and its content if it is length-delimited."""
+    end = 0
+    for _ in range(_MOST_FIELDS):
+        if end == len(message):
+            return
+        start = end
+        tag, end = _read_varint(message, start)
+        content = None
+        if tag & 7 == _DELIMITED:
+            size, end = _read_varint(message, end)
+            content = message[end : end + size]
+            end += size
+        elif tag & 7 == _VARINT:
+            _, end = _read_varint(message, end)
+        elif tag & 7 in (_FIXED64, _FIXED32):
+            end += 8 if tag & 7 == _FIXED64 else 4
+        else:
+            break
+        if end > len(message):
+            break
+        yield tag >> 3, message[start:end], content
+    raise _UnusualMessageError
+
+
+def _read_varint(message: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(message[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    raise _UnusualMessageError

@@ -1,0 +1,3 @@
+from lodserve_server.cli import main
+
+main(prog_name="lodserve")

@@ -1,0 +1,43 @@
+"""What the server prints when it is ready."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from lodserve_kernels import isa
+from lodserve_kernels._native import WorkerStatus
+from lodserve_server import version
+from lodserve_server.cores.plan import CorePlan, format_cpus
+
+_EXAMPLE = "call sequence_softmax 'X=[1,2,3,1,1]' --lod 'X=[[0,3,5]]'"
+
+
+def banner(
+    address: str, metrics_address: str | None, plan: CorePlan, workers: Sequence[WorkerStatus]
+) -> str:
+    pinned = sum(worker.pinned for worker in workers)
+    pinning = {0: "not pinned", len(workers): "pinned"}.get(pinned, f"{pinned} pinned")
+    cpus = format_cpus([worker.cpu for worker in workers])
+    reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]", "[::1]")
+    option = "" if reachable == "127.0.0.1:8001" else f" --address {shlex.quote(reachable)}"
+    return "\n".join(
+        [
+            f"lodserve {version()} is serving",
+            f"  gRPC     {address}",
+            f"  metrics  {f'http://{metrics_address}/metrics' if metrics_address else 'off'}",
+            f"  kernels  {isa.current()}",
+            f"  workers  {len(workers)} on CPU {cpus}, {pinning}. {plan.reason}",
+            f"Try: {_command()} {_EXAMPLE}{option}",
+        ]
+    )
+
+
+def _command() -> str:
+    """How to run lodserve from here: a virtual environment need not be on the PATH."""
+    script = Path(sys.executable).with_name("lodserve")
+    if shutil.which("lodserve") or not script.exists():
+        return "lodserve"
+    return shlex.quote(min(str(script), os.path.relpath(script), key=len))

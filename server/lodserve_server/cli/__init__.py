@@ -1,0 +1,38 @@
+"""The `lodserve` command. Each subcommand is imported on use, which keeps the server small."""
+
+import importlib
+import os
+from typing import Any
+
+import click
+
+from lodserve_proto.errors import LodserveError
+
+# Each is the name of a module here, and of the command in it.
+COMMANDS = ["serve"]
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        # Before NumPy loads: its BLAS would start a spinning thread per CPU, outside the plan.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        module = importlib.import_module(f"{__name__}.{cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except LodserveError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="lodserve", message="lodserve %(version)s")
+def main() -> None:
+    """A gRPC inference service for ARM edge boxes."""

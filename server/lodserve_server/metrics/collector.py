@@ -1,0 +1,103 @@
+"""The server's own metrics, read when Prometheus scrapes."""
+
+import platform
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from lodserve_kernels import isa
+from lodserve_server import version
+from lodserve_server.cores.plan import CorePlan, format_cpus
+from lodserve_server.metrics.calls import BOUNDS_SECONDS, Histogram
+from lodserve_server.request_path import RequestPath
+
+_BOUND_LABELS = [*map(str, BOUNDS_SECONDS), "+Inf"]
+
+
+def add_histogram(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
+    buckets = zip(_BOUND_LABELS, accumulate(histogram.counts[:]), strict=True)
+    family.add_metric(labels, list(buckets), histogram.sum)
+
+
+class ServerCollector(Collector):
+    def __init__(self, path: RequestPath, core_plan: CorePlan) -> None:
+        self._path = path
+        self._core_plan = core_plan
+        self._build = {"version": version(), "isa": isa.current(), "machine": platform.machine()}
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._calls()
+        yield from self._load()
+        yield from self._workers()
+        yield InfoMetricFamily("lodserve_build", "The version and the instruction set.", self._build)
+
+    def _calls(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "lodserve_requests", "Calls by target and gRPC status code.", labels=["target", "code"]
+        )
+        durations = HistogramMetricFamily(
+            "lodserve_request_duration_seconds",
+            "Time from a received request to its finished reply, for successful calls.",
+            labels=["target"],
+        )
+        stages = HistogramMetricFamily(
+            "lodserve_stage_duration_seconds",
+            "Time in each stage, for successful calls.",
+            labels=["target", "stage"],
+        )
+        # Starting at zero lets rate() see a target's first calls.
+        counts = {(target.signature.name, "OK"): 0 for target in self._path.catalog}
+        for stats in self._path.stats.called():
+            counts |= {(stats.name, code): count for code, count in dict(stats.requests).items()}
+            if stats.requests["OK"]:
+                add_histogram(durations, [stats.name], stats.duration)
+                for stage, histogram in stats.stages.items():
+                    add_histogram(stages, [stats.name, stage], histogram)
+        for labels, count in counts.items():
+            requests.add_metric(labels, count)
+        yield from (requests, durations, stages)
+
+    def _load(self) -> Iterator[Metric]:
+        path = self._path
+        yield GaugeMetricFamily(
+            "lodserve_queue_depth", "Jobs that wait for a worker.", path.pool.queue_depth()
+        )
+        yield GaugeMetricFamily(
+            "lodserve_in_flight_requests",
+            "Calls that were accepted and are not yet answered.",
+            path.admission.in_flight,
+        )
+        yield CounterMetricFamily(
+            "lodserve_received_bytes", "Bytes of inference requests.", path.stats.received_bytes
+        )
+        yield CounterMetricFamily(
+            "lodserve_sent_bytes", "Bytes of inference replies.", path.stats.sent_bytes
+        )
+
+    def _workers(self) -> Iterator[Metric]:
+        labels = ["worker", "cpu"]
+        busy = CounterMetricFamily(
+            "lodserve_worker_busy_seconds", "Time that each worker has spent working.", labels=labels
+        )
+        pinned = GaugeMetricFamily(
+            "lodserve_worker_pinned", "1 if the worker runs on its CPU alone.", labels=labels
+        )
+        workers = self._path.pool.workers()
+        for worker in workers:
+            busy.add_metric([worker.name, str(worker.cpu)], worker.busy_seconds)
+            pinned.add_metric([worker.name, str(worker.cpu)], worker.pinned)
+        yield from (busy, pinned)
+        plan = {
+            "choice": self._core_plan.choice,
+            "cpus": format_cpus([worker.cpu for worker in workers]),
+            "allowed_cpus": format_cpus([core.cpu for core in self._core_plan.allowed]),
+        }
+        yield InfoMetricFamily("lodserve_core_plan", "The cores that were chosen.", plan)

@@ -1,0 +1,101 @@
+"""The server's life: assemble, listen, serve, stop."""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import signal
+from contextlib import AsyncExitStack, closing
+
+import grpc
+import uvloop
+from grpc_reflection.v1alpha import reflection
+
+from lodserve_kernels.pool import Pool
+from lodserve_server.banner import banner
+from lodserve_server.catalog import Catalog
+from lodserve_server.cores.plan import CorePlan, plan_cores
+from lodserve_server.metrics.collector import ServerCollector
+from lodserve_server.metrics.exporter import export_metrics
+from lodserve_server.ports import format_address, listen
+from lodserve_server.request_path import RequestPath
+from lodserve_server.services.health import HealthService
+from lodserve_server.services.inference import InferenceService
+from lodserve_server.services.rpc import add_service
+from lodserve_server.settings import MIB, Settings
+
+log = logging.getLogger(__name__)
+
+
+def run_server(settings: Settings) -> None:
+    """Serves until SIGTERM or SIGINT."""
+    _keep_large_blocks()
+    uvloop.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+
+    async with AsyncExitStack() as stack:
+        core_plan = plan_cores(settings.cores)
+        pool = stack.enter_context(closing(_start_pool(core_plan, pin=not settings.no_pin)))
+        path = RequestPath(settings, Catalog(), pool)
+
+        server = _grpc_server(path, core_plan, stopping)
+        address = format_address(settings.host, listen(server, settings.host, settings.port))
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+
+        metrics_address = None
+        if not settings.no_metrics:
+            host = settings.metrics_host or settings.host
+            exporter = export_metrics(host, settings.metrics_port, [ServerCollector(path, core_plan)])
+            metrics_address = format_address(host, stack.enter_context(exporter))
+
+        gc.freeze()  # Full collections would otherwise walk every imported module, mid-call.
+        print(banner(address, metrics_address, core_plan, pool.workers()), flush=True)
+        await stopping.wait()
+        log.info("stopping; %d calls may finish", path.admission.in_flight)
+        await server.stop(settings.grace)
+
+
+def _start_pool(core_plan: CorePlan, *, pin: bool) -> Pool:
+    pool = Pool([(core.cpu, core.core_class) for core in core_plan.cores], pin=pin)
+    for worker in pool.workers():
+        if worker.pin_error:
+            log.warning(
+                "%s cannot be pinned to CPU %d (%s); it serves unpinned",
+                worker.name,
+                worker.cpu,
+                worker.pin_error,
+            )
+    return pool
+
+
+def _grpc_server(path: RequestPath, core_plan: CorePlan, stopping: asyncio.Event) -> grpc.aio.Server:
+    server = grpc.aio.server(
+        options=[
+            ("grpc.max_receive_message_length", path.settings.max_message_size),
+            # Otherwise a second server would silently share the port.
+            ("grpc.so_reuseport", 0),
+        ]
+    )
+    inference = InferenceService(path, core_plan)
+    health = HealthService([inference.name], stopping)
+    add_service(server, inference.name, inference.methods())
+    add_service(server, health.name, health.methods())
+    names = [inference.name, health.name, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    return server
+
+
+def _keep_large_blocks() -> None:
+    """Stops glibc from mapping each large message anew: the page faults halve the call rate."""
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 32 * MIB)
+        mallopt(trim_threshold, 64 * MIB)
+        # Each arena may keep that much, and gRPC's threads would make many.
+        mallopt(arena_max, 2)

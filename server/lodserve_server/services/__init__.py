@@ -1,0 +1,1 @@
+"""gRPC services: thin adapters on the request path."""

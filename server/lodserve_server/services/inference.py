@@ -1,0 +1,73 @@
+"""lodserve.v1.InferenceService."""
+
+import time
+from collections.abc import Awaitable
+
+from lodserve_kernels import isa
+from lodserve_proto import codec
+from lodserve_proto.v1 import inference_pb2 as pb
+from lodserve_server import version
+from lodserve_server.cores.plan import CorePlan
+from lodserve_server.describe import describe
+from lodserve_server.metrics.calls import BOUNDS_SECONDS
+from lodserve_server.request_path import RequestPath
+from lodserve_server.services.rpc import Context, Handler, query, unary
+from lodserve_server.services.run_exchange import RunExchange
+
+
+class InferenceService:
+    name = codec.SERVICE
+
+    def __init__(self, path: RequestPath, core_plan: CorePlan) -> None:
+        self._path = path
+        self._core_plan = core_plan
+        self._started = time.monotonic()
+        self._version = version()
+
+    def methods(self) -> dict[str, Handler]:
+        return {
+            "Run": unary(self._run),
+            "ListTargets": query(pb.ListTargetsRequest, self._list_targets),
+            "Describe": query(pb.DescribeRequest, self._describe),
+            "Status": query(pb.StatusRequest, self._status),
+        }
+
+    def _run(self, request: bytes, context: Context) -> Awaitable[bytes]:
+        exchange = RunExchange(request, self._path.settings.max_message_size)
+        return self._path.serve(exchange, context.time_remaining())
+
+    def _list_targets(self, request: pb.ListTargetsRequest) -> pb.ListTargetsResponse:
+        return pb.ListTargetsResponse(targets=map(describe, self._path.catalog))
+
+    def _describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
+        return pb.DescribeResponse(target=describe(self._path.catalog.find(request.target)))
+
+    def _status(self, request: pb.StatusRequest) -> pb.StatusResponse:
+        path, plan = self._path, self._core_plan
+        return pb.StatusResponse(
+            version=self._version,
+            isa=isa.current(),
+            uptime_seconds=time.monotonic() - self._started,
+            core_plan=pb.CorePlan(
+                choice=plan.choice,
+                reason=plan.reason,
+                allowed_cpus=[core.cpu for core in plan.allowed],
+                quota_cpus=plan.quota,
+            ),
+            workers=[
+                {field: getattr(worker, field) for field in pb.Worker.DESCRIPTOR.fields_by_name}
+                for worker in path.pool.workers()
+            ],
+            queue_depth=path.pool.queue_depth(),
+            in_flight=path.admission.in_flight,
+            targets=[
+                pb.TargetStats(
+                    target=stats.name,
+                    requests=stats.requests,
+                    duration_counts=stats.duration.counts,
+                    duration_sum_seconds=stats.duration.sum,
+                )
+                for stats in path.stats.called()
+            ],
+            duration_bounds_seconds=BOUNDS_SECONDS,
+        )

@@ -1,0 +1,70 @@
+"""RunRequest in, RunResponse out."""
+
+from collections.abc import Mapping, Sequence
+
+from lodserve_kernels.plan import Output
+from lodserve_proto import codec
+from lodserve_proto.attributes import Attribute
+from lodserve_proto.dtypes import TEXT, Array, dtype_name
+from lodserve_proto.payload import pack_text
+from lodserve_proto.tensor import Tensor, Tensors
+from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse
+from lodserve_server.reply import Reply
+
+_BLANK_TIMINGS = bytes(codec.TIMINGS_SIZE)
+
+
+class RunExchange:
+    def __init__(self, message: bytes, max_reply_size: int) -> None:
+        self.size = len(message)
+        self._message = message
+        self._max_reply_size = max_reply_size
+        self._reserved = False
+
+    def target_name(self) -> str:
+        self._request, self._payloads = codec.parse_in_place(
+            RunRequest, self._message, codec.INPUTS_FIELD
+        )
+        return self._request.target
+
+    def decode(self) -> tuple[Tensors, dict[str, Attribute], Sequence[str]]:
+        request = self._request
+        inputs = codec.decode_tensors(request.inputs, self._payloads)
+        return inputs, codec.decode_attributes(request.attrs), request.outputs[:]
+
+    def reserve(self, outputs: Mapping[str, Output]) -> Mapping[str, Array]:
+        if self._request.value_lists:
+            return {}
+        self._reserved = True
+        return self._lay_out(outputs, {})
+
+    def encode(self, outputs: Mapping[str, Tensor]) -> None:
+        if self._reserved:
+            return
+        if self._request.value_lists:
+            tensors = [codec.encode_as_values(name, tensor) for name, tensor in outputs.items()]
+            message = RunResponse(outputs=tensors).SerializeToString()
+            self._reply = Reply([message, _BLANK_TIMINGS], self._max_reply_size)
+            return
+        specs = {name: Output(t.data.shape, dtype_name(t.data), t.lod) for name, t in outputs.items()}
+        texts = {name: pack_text(outputs[name].data) for name in specs if specs[name].dtype in TEXT}
+        for name, gap in self._lay_out(specs, texts).items():
+            gap[...] = outputs[name].data
+
+    def seal(self, timings: codec.Timings) -> bytes:
+        codec.write_timings(self._reply.view, timings)
+        return self._reply.message
+
+    def _lay_out(self, outputs: Mapping[str, Output], texts: Mapping[str, bytes]) -> dict[str, Array]:
+        pieces: list[bytes | Output] = []
+        position = 0
+        for name, output in outputs.items():
+            size = len(texts[name]) if name in texts else output.nbytes
+            prefix = codec.tensor_prefix(
+                codec.OUTPUTS_FIELD, position, name, output.dtype, output.shape, output.lod, size
+            )
+            pieces += [prefix, texts.get(name, output)]
+            position += len(prefix) + size
+        self._reply = Reply([*pieces, _BLANK_TIMINGS], self._max_reply_size)
+        numeric = [name for name in outputs if name not in texts]
+        return dict(zip(numeric, self._reply.arrays, strict=True))

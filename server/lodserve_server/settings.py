@@ -1,0 +1,66 @@
+"""The server's settings. Each field is a flag of `lodserve serve`, and a LODSERVE_* variable."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+
+MIB = 1 << 20
+
+
+class ByteSize(click.ParamType[int]):
+    name = "size"
+
+    def __init__(self, most: int = 1 << 62) -> None:
+        self._most = most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMG])I?)?B?", str(value).strip().upper())
+        if not match:
+            self.fail(f"{value!r} is not a size such as 65536, 512KiB or 64MiB", param, ctx)
+        size = int(float(match[1]) * 1024 ** " KMG".index(match[2] or " "))
+        if not 1024 <= size <= self._most:
+            self.fail(f"{value!r} is not between 1KiB and {self._most} bytes", param, ctx)
+        return size
+
+
+def _setting(default: Any, doc: str, **option: Any) -> Any:
+    """`option` holds further arguments of click.Option."""
+    return field(default=default, metadata={"help": doc, **option})
+
+
+_PORT: dict[str, Any] = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = _setting("127.0.0.1", "The address to listen on.", metavar="HOST")
+    port: int = _setting(8001, "The gRPC port; 0 picks a free one.", **_PORT)
+    metrics_host: str | None = _setting(
+        None, "The address for metrics, if not --host.", metavar="HOST"
+    )
+    metrics_port: int = _setting(8002, "The port of /metrics; 0 picks a free one.", **_PORT)
+    no_metrics: bool = _setting(False, "Do not open the metrics port.", is_flag=True)
+    cores: str = _setting(
+        "auto", "auto, big, little, all, or a list such as 0-3,6.", metavar="CORES"
+    )
+    no_pin: bool = _setting(False, "Let the system move workers between cores.", is_flag=True)
+    max_message_size: int = _setting(
+        64 * MIB, "The largest request or reply.", type=ByteSize(2**31 - 1), show_default="64MiB"
+    )
+    max_output_size: int = _setting(
+        256 * MIB,
+        "The most that one operator may allocate for its outputs.",
+        type=ByteSize(),
+        show_default="256MiB",
+    )
+    max_queue: int = _setting(
+        256, "How many calls may wait for a worker.", type=click.IntRange(0), metavar="COUNT"
+    )
+    grace: float = _setting(
+        8.0,
+        "How long accepted calls may take to finish after SIGTERM.",
+        type=click.FloatRange(0),
+        metavar="SECONDS",
+    )

@@ -1,0 +1,76 @@
+"""A real server process, on free loopback ports."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
+
+LODSERVE = [sys.executable, "-m", "lodserve_server"]
+PATIENCE_SECONDS = 60
+
+
+def wait_until(condition):
+    """Polls until `condition` gives something true, and returns that."""
+    give_up = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    def __init__(self, *flags, env=None, command=LODSERVE):
+        self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, "serve", *map(str, flags)],
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "LODSERVE_PORT": "0", "LODSERVE_METRICS_PORT": "0", **(env or {})},
+        )
+        try:
+            wait_until(lambda: "Try: " in self.output() or self.process.poll() is not None)
+            assert self.process.poll() is None, self.output()
+        except BaseException:
+            self.close()
+            raise
+        self.address = re.search(r"gRPC +(\S+)", self.output())[1]
+        self.metrics_url = re.search(r"metrics +(\S+)", self.output())[1]
+
+    def output(self):
+        """All that it has printed and logged."""
+        with open(self._output.name) as file:  # noqa: PTH123
+            return file.read()
+
+    def scrape(self):
+        with urllib.request.urlopen(self.metrics_url, timeout=PATIENCE_SECONDS) as response:
+            return response.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.scrape())
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def stop(self):
+        """Sends SIGTERM and returns the exit code."""
+        self.process.terminate()
+        return self.process.wait(PATIENCE_SECONDS)
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self._output.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
