@@ -35,9 +35,13 @@ class BaseClient:
         self._address = ", ".join(addresses)
         self._timeout = timeout
         self._closed = False
-        self._channel = self._grpc.insecure_channel(_channel.grpc_target(addresses), _channel.OPTIONS)
+        self._channel = self._grpc.insecure_channel(
+            _channel.grpc_target(addresses), _channel.OPTIONS
+        )
         self._run = self._channel.unary_unary(f"/{SERVICE}/Run")
-        self._list_targets = self._method(f"{SERVICE}/ListTargets", inference_pb2.ListTargetsResponse)
+        self._list_targets = self._method(
+            f"{SERVICE}/ListTargets", inference_pb2.ListTargetsResponse
+        )
         self._describe = self._method(f"{SERVICE}/Describe", inference_pb2.DescribeResponse)
         self._status = self._method(f"{SERVICE}/Status", inference_pb2.StatusResponse)
         self._health = self._method("grpc.health.v1.Health/Check", health_pb2.HealthCheckResponse)

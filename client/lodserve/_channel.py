@@ -33,7 +33,9 @@ def grpc_target(addresses: Sequence[str]) -> str:
     resolved = [(_resolve(host), port) for host, port in endpoints]
     if not any(":" in ip for ip, _ in resolved):
         return "ipv4:" + ",".join(_join(ip, port) for ip, port in resolved)
-    return "ipv6:" + ",".join(_join(ip if ":" in ip else f"::ffff:{ip}", port) for ip, port in resolved)
+    return "ipv6:" + ",".join(
+        _join(ip if ":" in ip else f"::ffff:{ip}", port) for ip, port in resolved
+    )
 
 
 def _split(address: str) -> tuple[str, int]:

@@ -50,7 +50,9 @@ class Client(BaseClient):
 
     def status(self) -> inference_pb2.StatusResponse:
         """The server's workers and load."""
-        status: inference_pb2.StatusResponse = self._call(self._status, inference_pb2.StatusRequest())
+        status: inference_pb2.StatusResponse = self._call(
+            self._status, inference_pb2.StatusRequest()
+        )
         return status
 
     def health(self) -> bool:

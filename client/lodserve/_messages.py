@@ -36,7 +36,9 @@ def encode_request(
     except InvalidArgumentError as error:
         raise error.within(name) from None
     except (TypeError, UnicodeEncodeError) as error:
-        raise InvalidArgumentError(f"{name}: names and text must be valid strings: {error}") from None
+        raise InvalidArgumentError(
+            f"{name}: names and text must be valid strings: {error}"
+        ) from None
 
 
 def decode_reply(reply: bytes) -> Result:

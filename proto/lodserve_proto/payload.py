@@ -71,9 +71,13 @@ def _unpack_text(raw: bytes | memoryview, dtype: str, count: int) -> list[bytes]
         if end > len(raw):
             raise InvalidArgumentError(f"element {len(items)} runs past the end of the data")
         try:
-            items.append(str(raw[start:end], "utf-8") if dtype == "string" else bytes(raw[start:end]))
+            items.append(
+                str(raw[start:end], "utf-8") if dtype == "string" else bytes(raw[start:end])
+            )
         except UnicodeDecodeError:
             raise InvalidArgumentError(f"element {len(items)} is not valid UTF-8") from None
     if end < len(raw):
-        raise InvalidArgumentError(f"the data has {len(raw) - end} bytes after its {count} elements")
+        raise InvalidArgumentError(
+            f"the data has {len(raw) - end} bytes after its {count} elements"
+        )
     return items

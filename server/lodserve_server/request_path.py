@@ -64,7 +64,9 @@ class RequestPath:
             return await self._run(target, exchange, stats, started, deadline)
         except asyncio.CancelledError:
             expired = deadline is not None and perf_counter() > deadline - _DEADLINE_SLACK_SECONDS
-            stats.requests[(errors.DeadlineExceededError if expired else errors.CancelledError).code] += 1
+            stats.requests[
+                (errors.DeadlineExceededError if expired else errors.CancelledError).code
+            ] += 1
             raise
         except Exception as cause:
             error = _public_error(cause, stats.name)

@@ -51,7 +51,9 @@ async def _serve(settings: Settings) -> None:
         metrics_address = None
         if not settings.no_metrics:
             host = settings.metrics_host or settings.host
-            exporter = export_metrics(host, settings.metrics_port, [ServerCollector(path, core_plan)])
+            exporter = export_metrics(
+                host, settings.metrics_port, [ServerCollector(path, core_plan)]
+            )
             metrics_address = format_address(host, stack.enter_context(exporter))
 
         gc.freeze()  # Full collections would otherwise walk every imported module, mid-call.
@@ -74,7 +76,9 @@ def _start_pool(core_plan: CorePlan, *, pin: bool) -> Pool:
     return pool
 
 
-def _grpc_server(path: RequestPath, core_plan: CorePlan, stopping: asyncio.Event) -> grpc.aio.Server:
+def _grpc_server(
+    path: RequestPath, core_plan: CorePlan, stopping: asyncio.Event
+) -> grpc.aio.Server:
     server = grpc.aio.server(
         options=[
             ("grpc.max_receive_message_length", path.settings.max_message_size),

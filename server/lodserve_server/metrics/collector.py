@@ -37,7 +37,9 @@ class ServerCollector(Collector):
         yield from self._calls()
         yield from self._load()
         yield from self._workers()
-        yield InfoMetricFamily("lodserve_build", "The version and the instruction set.", self._build)
+        yield InfoMetricFamily(
+            "lodserve_build", "The version and the instruction set.", self._build
+        )
 
     def _calls(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(
@@ -85,7 +87,9 @@ class ServerCollector(Collector):
     def _workers(self) -> Iterator[Metric]:
         labels = ["worker", "cpu"]
         busy = CounterMetricFamily(
-            "lodserve_worker_busy_seconds", "Time that each worker has spent working.", labels=labels
+            "lodserve_worker_busy_seconds",
+            "Time that each worker has spent working.",
+            labels=labels,
         )
         pinned = GaugeMetricFamily(
             "lodserve_worker_pinned", "1 if the worker runs on its CPU alone.", labels=labels

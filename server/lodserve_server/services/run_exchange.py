@@ -46,7 +46,9 @@ class RunExchange:
             message = RunResponse(outputs=tensors).SerializeToString()
             self._reply = Reply([message, _BLANK_TIMINGS], self._max_reply_size)
             return
-        specs = {name: Output(t.data.shape, dtype_name(t.data), t.lod) for name, t in outputs.items()}
+        specs = {
+            name: Output(t.data.shape, dtype_name(t.data), t.lod) for name, t in outputs.items()
+        }
         texts = {name: pack_text(outputs[name].data) for name in specs if specs[name].dtype in TEXT}
         for name, gap in self._lay_out(specs, texts).items():
             gap[...] = outputs[name].data
@@ -55,7 +57,9 @@ class RunExchange:
         codec.write_timings(self._reply.view, timings)
         return self._reply.message
 
-    def _lay_out(self, outputs: Mapping[str, Output], texts: Mapping[str, bytes]) -> dict[str, Array]:
+    def _lay_out(
+        self, outputs: Mapping[str, Output], texts: Mapping[str, bytes]
+    ) -> dict[str, Array]:
         pieces: list[bytes | Output] = []
         position = 0
         for name, output in outputs.items():

@@ -1,0 +1,149 @@
+from lodserve_proto.v1 import target_pb2 as _target_pb2
+from lodserve_proto.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RunRequest(_message.Message):
+    __slots__ = ("target", "inputs", "attrs", "outputs", "value_lists")
+    class AttrsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Attribute
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Attribute, _Mapping]] = ...) -> None: ...
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    ATTRS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    VALUE_LISTS_FIELD_NUMBER: _ClassVar[int]
+    target: str
+    inputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    attrs: _containers.MessageMap[str, _tensor_pb2.Attribute]
+    outputs: _containers.RepeatedScalarFieldContainer[str]
+    value_lists: bool
+    def __init__(self, target: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, _tensor_pb2.Attribute]] = ..., outputs: _Optional[_Iterable[str]] = ..., value_lists: bool = ...) -> None: ...
+
+class RunResponse(_message.Message):
+    __slots__ = ("outputs", "timings")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    timings: Timings
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+
+class Timings(_message.Message):
+    __slots__ = ("decode_seconds", "queue_seconds", "compute_seconds", "encode_seconds")
+    DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    decode_seconds: float
+    queue_seconds: float
+    compute_seconds: float
+    encode_seconds: float
+    def __init__(self, decode_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., encode_seconds: _Optional[float] = ...) -> None: ...
+
+class ListTargetsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListTargetsResponse(_message.Message):
+    __slots__ = ("targets",)
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    targets: _containers.RepeatedCompositeFieldContainer[_target_pb2.Target]
+    def __init__(self, targets: _Optional[_Iterable[_Union[_target_pb2.Target, _Mapping]]] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("target",)
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    target: str
+    def __init__(self, target: _Optional[str] = ...) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ("target",)
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    target: _target_pb2.Target
+    def __init__(self, target: _Optional[_Union[_target_pb2.Target, _Mapping]] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("version", "isa", "uptime_seconds", "core_plan", "workers", "queue_depth", "in_flight", "targets", "duration_bounds_seconds")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ISA_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CORE_PLAN_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_BOUNDS_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    isa: str
+    uptime_seconds: float
+    core_plan: CorePlan
+    workers: _containers.RepeatedCompositeFieldContainer[Worker]
+    queue_depth: int
+    in_flight: int
+    targets: _containers.RepeatedCompositeFieldContainer[TargetStats]
+    duration_bounds_seconds: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, version: _Optional[str] = ..., isa: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., core_plan: _Optional[_Union[CorePlan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., queue_depth: _Optional[int] = ..., in_flight: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[TargetStats, _Mapping]]] = ..., duration_bounds_seconds: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class CorePlan(_message.Message):
+    __slots__ = ("choice", "reason", "allowed_cpus", "quota_cpus")
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_CPUS_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_CPUS_FIELD_NUMBER: _ClassVar[int]
+    choice: str
+    reason: str
+    allowed_cpus: _containers.RepeatedScalarFieldContainer[int]
+    quota_cpus: float
+    def __init__(self, choice: _Optional[str] = ..., reason: _Optional[str] = ..., allowed_cpus: _Optional[_Iterable[int]] = ..., quota_cpus: _Optional[float] = ...) -> None: ...
+
+class Worker(_message.Message):
+    __slots__ = ("name", "cpu", "core_class", "pinned", "pin_error", "affinity", "jobs", "busy_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CPU_FIELD_NUMBER: _ClassVar[int]
+    CORE_CLASS_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    PIN_ERROR_FIELD_NUMBER: _ClassVar[int]
+    AFFINITY_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    cpu: int
+    core_class: int
+    pinned: bool
+    pin_error: str
+    affinity: _containers.RepeatedScalarFieldContainer[int]
+    jobs: int
+    busy_seconds: float
+    def __init__(self, name: _Optional[str] = ..., cpu: _Optional[int] = ..., core_class: _Optional[int] = ..., pinned: bool = ..., pin_error: _Optional[str] = ..., affinity: _Optional[_Iterable[int]] = ..., jobs: _Optional[int] = ..., busy_seconds: _Optional[float] = ...) -> None: ...
+
+class TargetStats(_message.Message):
+    __slots__ = ("target", "requests", "duration_counts", "duration_sum_seconds")
+    class RequestsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_SUM_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    target: str
+    requests: _containers.ScalarMap[str, int]
+    duration_counts: _containers.RepeatedScalarFieldContainer[int]
+    duration_sum_seconds: float
+    def __init__(self, target: _Optional[str] = ..., requests: _Optional[_Mapping[str, int]] = ..., duration_counts: _Optional[_Iterable[int]] = ..., duration_sum_seconds: _Optional[float] = ...) -> None: ...
