@@ -1,5 +1,6 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from types import ModuleType
+from typing import Any, ClassVar, Self
 
 import grpc
 
@@ -18,7 +19,7 @@ class AsyncClient(BaseClient):
     Cancelling a task cancels its call on the server too.
     """
 
-    _grpc = grpc.aio
+    _grpc: ClassVar[ModuleType] = grpc.aio
 
     async def run(
         self,

@@ -1,5 +1,6 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from types import ModuleType
+from typing import Any, ClassVar, Self
 
 import grpc
 
@@ -19,7 +20,7 @@ class Client(BaseClient):
     LodserveError.
     """
 
-    _grpc = grpc
+    _grpc: ClassVar[ModuleType] = grpc
 
     def run(
         self,

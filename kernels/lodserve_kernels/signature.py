@@ -118,14 +118,14 @@ class Attr:
             ]
         return self._check_item(value, self.name, value)
 
-    def _check_item(self, item: Any, label: str, whole: Attribute) -> Any:
+    def _check_item(self, item: Any, label: str, whole: Attribute) -> Scalar:
         if self.kind is float and type(item) is int:
             item = float(item)
         elif not isinstance(item, self.kind) or (self.kind is int and type(item) is bool):
             raise self._mistyped(whole)
         return self._check_range(item, label)
 
-    def _check_range(self, item: Any, label: str) -> Any:
+    def _check_range(self, item: Any, label: str) -> Scalar:
         if self.kind is float and math.isnan(item):
             rule = "be a number"
         elif self.minimum is not None and item < self.minimum:
@@ -135,7 +135,8 @@ class Attr:
         elif self.choices and item not in self.choices:
             rule = f"be one of {', '.join(map(repr, self.choices))}"
         else:
-            return item
+            checked: Scalar = item
+            return checked
         raise InvalidArgumentError(f"{label} = {shown(item)}, but must {rule}")
 
     def _mistyped(self, value: Attribute) -> InvalidArgumentError:

@@ -33,5 +33,7 @@ class Reply:
             if isinstance(piece, bytes):
                 self.view[start : start + size] = piece
             else:
-                self.arrays.append(np.ndarray(piece.shape, NUMPY_DTYPES[piece.dtype], blank, start))
+                self.arrays.append(
+                    np.ndarray(piece.shape, NUMPY_DTYPES[piece.dtype], self.view, start)
+                )
             start += size
