@@ -1,0 +1,173 @@
+"""From the words of `lodserve call` to inputs and attributes, guided by the declaration."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lodserve_proto.attributes import Attribute, Scalar
+from lodserve_proto.codec import DTYPE_CODES
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.tensor import Tensor
+from lodserve_proto.v1.target_pb2 import AttributeSpec, SlotSpec, Target
+from lodserve_proto.wording import shown, unknown_name
+from lodserve_server.cli import tensor_files
+from lodserve_server.cli.json_tensors import from_json, parse_json
+
+_JSON_OPENERS = ("[", "{", '"')
+_TENSOR_FILE = re.compile(r"(?P<path>.+\.(?:npy|npz|json))(?::(?P<key>.+))?", re.IGNORECASE)
+_BOOLS = {"true": True, "false": False, "1": True, "0": False}
+_PARSERS: dict[str, Callable[[str], Scalar]] = {
+    "bool": lambda text: _BOOLS[text.strip().lower()],
+    "int": int,
+    "float": float,
+}
+
+
+def read_inputs(
+    target: Target, words: Sequence[str], lods: Sequence[str]
+) -> dict[str, list[Tensor]]:
+    """The tensors of each slot, in order: one, unless it is a list slot."""
+    slots = {slot.name: slot for slot in target.inputs}
+    inputs: dict[str, list[Tensor]] = {}
+    for word in words:
+        for name, tensor in _named_tensors(word, slots):
+            if name in inputs and not _declared(name, slots, "input").is_list:
+                raise InvalidArgumentError(f"input {name} is given twice")
+            inputs.setdefault(name, []).append(tensor)
+    _attach_lods(inputs, lods)
+    return inputs
+
+
+def read_attrs(target: Target, words: Sequence[str]) -> dict[str, Attribute]:
+    specs = {spec.name: spec for spec in target.attrs}
+    attrs: dict[str, Attribute] = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not equals:
+            raise InvalidArgumentError(f"--attr takes NAME=VALUE, not {shown(word)}")
+        if name in attrs:
+            raise InvalidArgumentError(f"attribute {name} is given twice")
+        attrs[name] = _attribute(_declared(name, specs, "attribute"), text)
+    return attrs
+
+
+def _declared(name: str, specs: dict[str, Any], kind: str) -> Any:
+    if name not in specs:
+        raise InvalidArgumentError(unknown_name(kind, name, specs))
+    return specs[name]
+
+
+def _split(word: str) -> tuple[str | None, str]:
+    name, equals, value = word.partition("=")
+    is_named = equals and not word.startswith(_JSON_OPENERS) and not os.path.isfile(word)  # noqa: PTH113
+    return (name, value) if is_named else (None, word)
+
+
+def _tensor_file(value: str) -> tuple[Path, str | None] | None:
+    match = None if value.startswith(_JSON_OPENERS) else _TENSOR_FILE.fullmatch(value)
+    return (_path(match["path"]), match["key"]) if match else None
+
+
+def _path(text: str) -> Path:
+    # A shell leaves the tilde alone after some names, and Path.expanduser may raise.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def _named_tensors(word: str, slots: dict[str, SlotSpec]) -> Iterator[tuple[str, Tensor]]:
+    name, value = _split(word)
+    file = _tensor_file(value)
+    if name is None and file and file[1] is None:
+        tensors = tensor_files.load_all(file[0])
+        if len(tensors) == 1 and not tensors.keys() & slots:
+            tensors = {_only_input(slots, word): tensors.popitem()[1]}
+        yield from tensors.items()
+        return
+    slot = _declared(_only_input(slots, word) if name is None else name, slots, "input")
+    try:
+        yield slot.name, _tensor(value, slot)
+    except InvalidArgumentError as error:
+        raise error.within(f"input {slot.name}") from None
+
+
+def _only_input(slots: dict[str, SlotSpec], word: str) -> str:
+    required = [name for name, slot in slots.items() if not slot.optional]
+    if len(required) != 1:
+        raise InvalidArgumentError(
+            f"write SLOT=VALUE to say which input {shown(word)} is: {', '.join(slots)}"
+        )
+    return required[0]
+
+
+def _tensor(value: str, slot: SlotSpec) -> Tensor:
+    if value.lstrip().startswith(_JSON_OPENERS):
+        return from_json(parse_json(value))
+    if file := _tensor_file(value):
+        return tensor_files.load_one(*file, slot.name)
+    if DTYPE_CODES["bytes"] in slot.dtypes:
+        return Tensor(tensor_files.load_bytes(_path(value)))
+    if DTYPE_CODES["string"] in slot.dtypes:
+        return Tensor(value)
+    try:
+        return from_json(parse_json(f"[{value}]" if "," in value else value))
+    except InvalidArgumentError:
+        raise InvalidArgumentError(
+            f"{shown(value)} is neither JSON, such as [1,2,3], nor a .npy, .npz or .json file"
+        ) from None
+
+
+def _attach_lods(inputs: dict[str, list[Tensor]], words: Sequence[str]) -> None:
+    given: dict[str, list[str]] = {}
+    for word in words:
+        name, value = _split(word)
+        if name is None and len(inputs) != 1:
+            raise InvalidArgumentError(
+                f"write --lod SLOT=OFFSETS to say which input {shown(word)} is for"
+            )
+        name = next(iter(inputs)) if name is None else name
+        given.setdefault(name, []).append(value)
+    for name, values in given.items():
+        if name not in inputs:
+            raise InvalidArgumentError(f"--lod names {shown(name)}, but no such input is given")
+        if len(values) != len(inputs[name]):
+            raise InvalidArgumentError(
+                f"{name} needs one --lod for each of its tensors ({len(inputs[name])}), "
+                f"but has {len(values)}; write several levels as [[0,1,2],[0,3,5]]"
+            )
+        try:
+            pairs = zip(inputs[name], values, strict=True)
+            inputs[name] = [Tensor(tensor.data, _levels(value)) for tensor, value in pairs]
+        except InvalidArgumentError as error:
+            raise error.within(f"input {name}") from None
+
+
+def _levels(value: str) -> Any:
+    if file := _tensor_file(value):
+        levels = tensor_files.load_one(*file, "LoD").data.tolist()
+    else:
+        try:
+            levels = parse_json(value if value.lstrip().startswith("[") else f"[{value}]")
+        except InvalidArgumentError:
+            raise InvalidArgumentError(
+                f"--lod takes offsets such as 0,3,5 or [[0,3,5]], not {shown(value)}"
+            ) from None
+    is_flat = isinstance(levels, list) and levels and not isinstance(levels[0], list)
+    return [levels] if is_flat else levels
+
+
+def _attribute(spec: AttributeSpec, text: str) -> Attribute:
+    parse = _PARSERS.get(spec.type, str)
+    try:
+        if not spec.is_list:
+            return parse(text)
+        if spec.type == "string" and re.match(r'\s*\[\s*"', text):
+            strings: list[Any] = parse_json(text)
+            return strings
+        bare = re.sub(r"^\[(.*)\]$|^\((.*)\)$", r"\1\2", text.strip(), flags=re.DOTALL).strip()
+        return [parse(item.strip()) for item in bare.removesuffix(",").split(",")] if bare else []
+    except (ValueError, KeyError, InvalidArgumentError):
+        wanted = f"{spec.type} list, with commas between items" if spec.is_list else spec.type
+        raise InvalidArgumentError(
+            f"attribute {spec.name} = {shown(text)}, but must be of type {wanted}"
+        ) from None

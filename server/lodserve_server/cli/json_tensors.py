@@ -1,0 +1,116 @@
+"""Tensors as JSON: a nested list, or an object with `data` and any of `dtype`, `shape`, `lod`."""
+
+import base64
+import json
+import math
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from lodserve_proto.dtypes import NUMERIC, TEXT, Array, as_array, convert, dtype_name
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.tensor import Tensor
+from lodserve_proto.wording import shown, unknown_name
+
+_FIELDS = ("dtype", "shape", "lod", "data")
+
+# JSON has no numbers for these, and strict readers refuse Python's bare words.
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Bytes may be UTF-8, -16 or -32, with or without a byte-order mark."""
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"not valid JSON: {error}") from None
+
+
+def is_tensor_object(value: object) -> bool:
+    return isinstance(value, dict) and "data" in value and not isinstance(value["data"], dict)
+
+
+def to_json(tensor: Tensor) -> dict[str, Any]:
+    data, dtype = tensor.data, dtype_name(tensor.data)
+    items = data.astype(object)
+    if dtype == "bytes":
+        items.reshape(-1)[:] = [base64.b64encode(item).decode() for item in data.flat]
+    elif data.dtype.kind == "f":
+        items[np.isnan(data)] = "NaN"
+        items[data == math.inf] = "Infinity"
+        items[data == -math.inf] = "-Infinity"
+    lod = [level.tolist() for level in tensor.lod]
+    return {"dtype": dtype, "shape": list(data.shape), "lod": lod, "data": items.tolist()}
+
+
+def from_json(value: Any) -> Tensor:
+    fields = value if isinstance(value, dict) else {"data": value}
+    for name in fields:
+        if name not in _FIELDS:
+            raise InvalidArgumentError(unknown_name("field", name, _FIELDS))
+    if "data" not in fields:
+        raise InvalidArgumentError("the field data is missing")
+    data = _as_typed(fields["data"], fields.get("dtype"))
+    if "shape" in fields:
+        data = _reshaped(data, fields["shape"])
+    return Tensor(data, fields.get("lod"))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {shown(key)} appears {count} times")
+    return dict(pairs)
+
+
+def _as_typed(nested: Any, dtype: Any) -> Array:
+    grid = np.array(nested, dtype=object)
+    items = grid.ravel().tolist()
+    types = set(map(type, items))
+    if list in types:
+        raise InvalidArgumentError("the rows differ in length; give ragged data flat, with a LoD")
+    if dtype is None:
+        if not (types <= {int, float} or types in ({bool}, {str})):
+            found = {type(item): item for item in items}.values()
+            raise InvalidArgumentError(
+                f"holds {' and '.join(map(shown, found))}; "
+                "elements must be all numbers, all strings or all true and false"
+            )
+        return as_array(nested)
+    if dtype not in (*NUMERIC, *TEXT):
+        raise InvalidArgumentError(unknown_name("dtype", dtype, (*NUMERIC, *TEXT)))
+    kind = "O" if dtype in TEXT else np.dtype(dtype).kind
+    if kind == "f":
+        items = [_NOT_FINITE.get(item, item) if type(item) is str else item for item in items]
+    allowed = {"O": (str,), "b": (bool,), "f": (int, float)}.get(kind, (int,))
+    for item in items:
+        if type(item) not in allowed:
+            raise InvalidArgumentError(f"holds {shown(item)}, which is not of dtype {dtype}")
+    return _from_items(items, dtype, kind).reshape(grid.shape)
+
+
+def _from_items(items: list[Any], dtype: str, kind: str) -> Array:
+    if kind in "iu":
+        limits = np.iinfo(dtype)
+        for item in (min(items, default=0), max(items, default=0)):
+            if not limits.min <= item <= limits.max:
+                raise InvalidArgumentError(f"holds {item}, which is out of range for {dtype}")
+    try:
+        if dtype == "bytes":
+            items = [base64.b64decode(item, validate=True) for item in items]
+        if kind == "f":
+            return convert(np.array(items, np.float64), dtype)
+        return np.array(items, object if kind == "O" else dtype)
+    except (ValueError, OverflowError) as error:
+        raise InvalidArgumentError(f"does not hold {dtype} values: {error}") from None
+
+
+def _reshaped(data: Array, shape: Any) -> Array:
+    is_shape = isinstance(shape, list) and all(type(size) is int and size >= 0 for size in shape)
+    # Flat data may take any shape; nested data already has one.
+    if is_shape and (data.ndim <= 1 or data.size == 0 or list(data.shape) == shape):
+        with suppress(ValueError, OverflowError):
+            return data.reshape(shape)
+    raise InvalidArgumentError(f"shape {shown(shape)} does not fit data of {list(data.shape)}")

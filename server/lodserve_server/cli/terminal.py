@@ -1,0 +1,65 @@
+"""Printing. Text may come from a server, so control characters and markup are never obeyed."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+from google.protobuf.message import Message
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lodserve_proto.codec import DTYPE_NAMES, decode_attribute
+from lodserve_proto.v1 import tensor_pb2
+
+# Wide enough that a script reading from a pipe finds each row on one line.
+_PIPE_WIDTH = 1000
+
+
+def escaped(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        click.echo(escaped(line))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(Text(escaped(str(cell))) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with console.capture() as captured:
+        console.print(table)
+    for line in captured.get().splitlines():
+        click.echo(line.rstrip())
+
+
+def print_json(value: object, indent: int | None = 2) -> None:
+    click.echo(json.dumps(value, indent=indent))
+
+
+def as_plain(value: Any) -> Any:
+    """A message as dicts and lists. Unlike in protobuf's own JSON, integers stay numbers."""
+    if isinstance(value, tensor_pb2.Attribute):
+        return decode_attribute(value)
+    if isinstance(value, Message):
+        return {field.name: _plain_field(value, field) for field in value.DESCRIPTOR.fields}
+    if isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "items"):
+        return {key: as_plain(item) for key, item in sorted(value.items())}
+    return [as_plain(item) for item in value]
+
+
+def _plain_field(message: Message, field: Any) -> Any:
+    if field.has_presence and not message.HasField(field.name):
+        return None
+    if field.name == "dtypes":
+        return [DTYPE_NAMES.get(code, str(code)) for code in getattr(message, field.name)]
+    return as_plain(getattr(message, field.name))
