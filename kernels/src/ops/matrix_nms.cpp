@@ -43,11 +43,14 @@ class BetterBoxes {
       largest_iou = simd::max(iou, largest_iou);
       least_term = simd::min(decay.term(iou, block.weights), least_term);
     }
+    // Both are folded before any call, which would push the vectors out of their registers.
+    const float weight = decay.weight(simd::greatest_lane(largest_iou));
+    const float term = simd::least_lane(least_term);
     const int lane = count_++ % kLanes;
     if (lane == 0) blocks_.emplace_back();
     blocks_.back().boxes.set(lane, box);
-    blocks_.back().weights[lane] = decay.weight(simd::greatest_lane(largest_iou));
-    return decay.factor(simd::least_lane(least_term));
+    blocks_.back().weights[lane] = weight;
+    return decay.factor(term);
   }
 
   uint32_t count() const { return count_; }
