@@ -1,10 +1,14 @@
+import asyncio
 import mmap
+import os
+import threading
 
 import numpy as np
 import pytest
 
 from lodserve_kernels import run
-from lodserve_proto.errors import InvalidArgumentError, TooLargeError
+from lodserve_kernels.pool import Pool
+from lodserve_proto.errors import CancelledError, InvalidArgumentError, TooLargeError
 from lodserve_proto.tensor import Tensor
 from support.golden import assert_same
 from support.memory import guarded, unaligned
@@ -251,6 +255,30 @@ def test_any_number_of_workers_gives_the_same(workers):
     attrs = OPEN | {"score_threshold": 0.5, "post_threshold": 0.6}
     got = run_on_workers(workers, "matrix_nms", {"BBoxes": boxes, "Scores": scores}, attrs)
     assert_all_same(got, nms(boxes, scores, **attrs))
+
+
+def test_a_long_search_notices_that_it_was_cancelled():
+    boxes, scores = scattered(np.random.default_rng(10), 1, 1, 3000)
+    started, cancelled, stopped = (threading.Event() for _ in range(3))
+
+    def search():
+        started.set()
+        cancelled.wait()
+        with pytest.raises(CancelledError):
+            nms(boxes, scores)
+        stopped.set()
+
+    async def main():
+        pool = Pool([(min(os.sched_getaffinity(0)), 0)], pin=False)
+        call = asyncio.create_task(pool.run(search, (), None))
+        await asyncio.to_thread(started.wait)
+        call.cancel()
+        await asyncio.wait([call])
+        cancelled.set()
+        pool.close()
+
+    asyncio.run(main())
+    assert stopped.is_set()
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@
 #include "detection/boxes.h"
 #include "detection/detections.h"
 #include "kernel.h"
-#include "simd/fold.h"
+#include "simd/reduce.h"
 
 namespace lodserve {
 namespace {
@@ -43,9 +43,9 @@ class BetterBoxes {
       largest_iou = simd::max(iou, largest_iou);
       least_term = simd::min(decay.term(iou, block.weights), least_term);
     }
-    // Both are folded before any call, which would push the vectors out of their registers.
-    const float weight = decay.weight(simd::greatest_lane(largest_iou));
-    const float term = simd::least_lane(least_term);
+    // Both are reduced before any call, which would push the vectors out of their registers.
+    const float weight = decay.weight(simd::reduce_lanes(largest_iou, simd::kMax)[0]);
+    const float term = simd::reduce_lanes(least_term, simd::kMin)[0];
     const int lane = count_++ % kLanes;
     if (lane == 0) blocks_.emplace_back();
     blocks_.back().boxes.set(lane, box);
@@ -100,8 +100,8 @@ struct Settings {
   float score_threshold, post_threshold, pad;
 };
 
-// Whether no decayed score can exceed both its raw score and 0. That takes a negative score and a
-// negative factor, hence an IoU above 1, hence an inverted box.
+// Whether every decayed score is at most its raw score or 0. An exception needs a negative score
+// and a negative factor, hence an IoU above 1, hence an inverted box.
 bool decay_is_bounded(In<float> corners, int64_t boxes, const Settings& settings) {
   if (settings.score_threshold >= 0) return true;
   for (int64_t box = 0; box < boxes; ++box) {

@@ -7,6 +7,7 @@ namespace lodserve::simd {
 
 constexpr auto kAdd = [](F32 a, F32 b) { return a + b; };
 constexpr auto kMax = [](F32 a, F32 b) { return max(a, b); };
+constexpr auto kMin = [](F32 a, F32 b) { return min(a, b); };
 
 // Lane by lane, as a balanced tree.
 template <size_t kCount, class Op>
