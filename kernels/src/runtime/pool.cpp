@@ -52,8 +52,10 @@ class Pool::Worker final : public Context {
     auto settled = ready.get_future();
     thread = std::thread([this, pin, ready = std::move(ready)]() mutable {
       settle(pin);
+      std::unique_lock lock(pool_.mutex_);
+      become_idle();  // Before the pool is in use, or its first job could go to a slow core.
       ready.set_value();
-      serve();
+      serve(lock);
     });
     settled.wait();
   }
@@ -65,7 +67,9 @@ class Pool::Worker final : public Context {
 
     std::unique_lock lock(pool_.mutex_);
     for (Worker* helper : helpers) {
-      if (helper->offered == &shared) helper->offered = nullptr;  // Too late to be of use.
+      if (helper->offered != &shared) continue;
+      helper->offered = nullptr;  // Too late to be of use, but free for the next job.
+      if (pool_.queue_.empty()) helper->become_idle();
     }
     shared.helpers_left.wait(lock, [&] { return shared.active_helpers == 0; });
     if (shared.error) std::rethrow_exception(shared.error);
@@ -99,8 +103,7 @@ class Pool::Worker final : public Context {
       status.pin_error = "the mask did not hold";
   }
 
-  void serve() {
-    std::unique_lock lock(pool_.mutex_);
+  void serve(std::unique_lock<std::mutex>& lock) {
     while (true) {
       if (!job && !offered && !pool_.queue_.empty()) {
         job = pool_.queue_.front();
