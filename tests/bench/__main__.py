@@ -1,4 +1,5 @@
 import json
+import math
 import platform
 import re
 import sys
@@ -8,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import kernel_table, peers
+from bench import kernel_table, peers, round_trip
 from bench.row import COPY, OURS
 from lodserve_kernels import isa
 
@@ -41,7 +42,11 @@ def main(patterns, isa_name, rounds, json_file):
     }
     if kernels:
         print_kernels(report)
-    else:
+    if loads := [load for load in round_trip.LOADS if wanted(load[0])]:
+        trips, memory = round_trip.measure(loads, math.ceil(rounds / 3))
+        report |= {"round_trips": trips, "idle_megabytes": memory}
+        print_round_trips(trips, memory)
+    elif not kernels:
         raise click.UsageError(f"no row matches {' or '.join(patterns)}")
     if json_file:
         json.dump(report, json_file, indent=2)
@@ -65,6 +70,18 @@ def print_kernels(report):
     print(f"microseconds a call, one thread, best of {report['rounds']}")
     print_table(["work", "data", *columns, "fastest peer / ours", "ours / copy"], lines)
     print("Peers:", ", ".join(f"{name} {version}" for name, version in report["peers"].items()))
+
+
+def print_round_trips(trips, memory):
+    sides = [OURS, round_trip.ECHO]
+    lines = []
+    for trip in trips:
+        ours, floor = (trip["calls_per_second"][side] for side in sides)
+        cpu = (figure(trip["cpu_microseconds"][side]) for side in sides)
+        lines.append([trip["name"], figure(ours), figure(floor), ratio(ours / floor), *cpu])
+    print("\nSoftmax over loopback: best calls a second, and mean server CPU microseconds a call")
+    print_table(["work", *sides, "ours / echo", "our CPU", "echo's CPU"], lines)
+    print("Idle memory:", ", ".join(f"{side} {size:.0f} MB" for side, size in memory.items()))
 
 
 def print_table(headings, lines):
