@@ -1,31 +1,74 @@
+// The path depends only on `size` and `inner`, so a batch gives the bits of its items run singly.
+//
+// No path tests for infinities or NaN. Whatever the maximum makes of them, x - max holds a NaN for
+// just the slices that must be all NaN, and the sum spreads it.
+
 #include "kernel.h"
 #include "ops/softmax/columns.h"
 #include "ops/softmax/long_rows.h"
+#include "ops/softmax/row_groups.h"
+#include "ops/softmax/short_rows.h"
 
 namespace lodserve {
 namespace {
 
 using namespace softmax_paths;
 
+void last_axis(float* out, In<float> x, int64_t rows, int64_t size) {
+  if (size <= kLanes) {
+    short_rows(out, x, rows, size);
+  } else if (size <= RowGroups::kMaxSize) {
+    RowGroups groups(out, x);
+    for (int64_t row = 0; row < rows; ++row) groups.add(row * size, size);
+    groups.finish();
+  } else {
+    for (int64_t row = 0; row < rows; ++row) long_row(out + row * size, x + row * size, size);
+  }
+}
+
+void narrow_inner(float* out, In<float> x, int64_t planes, int64_t size, int inner) {
+  const int64_t plane = size * inner;
+  if (plane <= kMaxSmallPlane) return small_planes(out, x, planes, size, inner);
+  for (int64_t at = 0; at < planes * plane; at += plane) {
+    interleaved_slices(out + at, x + at, plane, inner);
+  }
+}
+
+void wide_inner(Context& context, float* out, In<float> x, int64_t outer, int64_t size,
+                int64_t inner) {
+  // A plane's last vector overlaps its neighbour. The last tile takes both, so that two threads
+  // never write the same column.
+  constexpr int kTile = kInterleave * kLanes;
+  const int64_t tiles = std::max<int64_t>(1, inner / kTile);
+  parallel_for(context, outer * tiles, size * inner / tiles, [&](int64_t begin, int64_t end) {
+    Strip strip;
+    int filled = 0;
+    for (int64_t plane = begin / tiles; plane * tiles < end; ++plane) {
+      const int64_t first = std::max<int64_t>(0, begin - plane * tiles), last = end - plane * tiles;
+      const int64_t stop = last < tiles ? last * kTile : inner;
+      for (int64_t column = first * kTile; column < stop; column += kLanes) {
+        strip[filled++] = plane * size * inner + std::min(column, inner - kLanes);
+        if (filled < kInterleave) continue;
+        distant_columns(out, x, strip, size, inner);
+        filled = 0;
+      }
+    }
+    if (filled == 0) return;
+    std::fill(strip.begin() + filled, strip.end(), strip[0]);
+    distant_columns(out, x, strip, size, inner);
+  });
+}
+
 void softmax(Context& context, float* out, In<float> x, int64_t outer, int64_t size,
              int64_t inner) {
   if (outer == 0 || size == 0 || inner == 0) return;
+  if (size == 1) outer *= std::exchange(inner, 1);
+  if (inner >= kLanes) return wide_inner(context, out, x, outer, size, inner);
   const int64_t plane = size * inner;
   parallel_for(context, outer, plane, [&](int64_t begin, int64_t end) {
-    for (int64_t at = begin * plane; at < end * plane; at += plane) {
-      if (inner == 1) {
-        long_row(out + at, x + at, size);
-      } else if (inner < kLanes) {
-        interleaved_slices(out + at, x + at, plane, static_cast<int>(inner));
-      } else {
-        for (int64_t column = 0; column < inner; column += kInterleave * kLanes) {
-          Strip starts;
-          for (int i = 0; i < kInterleave; ++i)
-            starts[i] = std::min(column + i * kLanes, inner - kLanes);
-          columns(out + at, x + at, starts, size, inner);
-        }
-      }
-    }
+    const int64_t at = begin * plane;
+    if (inner == 1) return last_axis(out + at, x + at, end - begin, size);
+    narrow_inner(out + at, x + at, end - begin, size, inner);
   });
 }
 

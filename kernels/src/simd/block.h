@@ -36,11 +36,14 @@ inline Block splat_block(float value) {
   return each([&](int) { return splat(value); });
 }
 
-// Only a hint: the address need not be valid.
-inline void prefetch_block(In<float> from) {
+// In values: far enough ahead to cover the latency of memory.
+constexpr int kPrefetchDistance = 512;
+
+// Only a hint: the addresses need not be valid.
+template <int kValues = kInterleave * kLanes>
+[[gnu::always_inline]] inline void prefetch(In<float> from) {
   constexpr int kLine = 16;
-  for (int at = 0; at < kInterleave * kLanes; at += kLine)
-    __builtin_prefetch((from + at).address());
+  for (int at = 0; at < kValues; at += kLine) __builtin_prefetch((from + at).address());
 }
 
 }  // namespace lodserve::simd

@@ -43,8 +43,8 @@ template <class Int>
     for (const int64_t end = std::min(whole, at + LongSum::kPlainTerms * stride); at < end;
          at += stride) {
       // Only this pass has time to spare for memory, so it fetches the next row.
-      prefetch_block(x + count + at);
-      prefetch_block(In<float>(out) + at + 8 * stride);
+      prefetch(x + count + at);
+      prefetch(In<float>(out) + at + kPrefetchDistance);
       const Block values = load_block(x + at);
       const Block powers = exp_nonpositive(each([&](int i) { return values[i] - top; }));
       unrolled<kInterleave>([&](int i) { store(out + at + i * step, powers[i]); });
@@ -53,7 +53,7 @@ template <class Int>
     sum.add(part);
   }
   for (int64_t at = whole; at < count; at += step) {
-    const auto [power] = exp_nonpositive(Vectors<1>{load_first(x + at, rest(at), -INFINITY) - top});
+    const F32 power = exp_nonpositive(load_first(x + at, rest(at), -INFINITY) - top);
     store_first(out + at, rest(at), power);
     sum.add(power);
   }
