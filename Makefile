@@ -23,16 +23,20 @@ lint: build $(VENV)/.group-lint ## Check format, types and imports
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: $(VENV)/.group-lint ## Reformat Python and C++
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(CXX_SOURCES)
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
 # The generator needs an older protobuf than the server may, so it lives apart.
 generate: build/generator/.ready ## Regenerate the protobuf code
 	build/generator/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto $(PROTOS)
+
+.PHONY: docs
+docs: build ## Regenerate the operator reference
+	$(BIN)/python docs/generate_operators.py > docs/operators.md
 
 .PHONY: bench bench-peers
 BENCH_VENV = $(if $(wildcard .venv-bench/.group-bench),.venv-bench,$(VENV))

@@ -19,7 +19,9 @@ is [converted](client.md#what-a-call-takes). `lodserve ops NAME` prints the same
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(c.replace("|", r"\|") for c in line) + " |" for line in lines)
+    return "\n".join(
+        "| " + " | ".join(c.replace("|", r"\|") for c in line) + " |" for line in lines
+    )
 
 
 def slot_row(side: str, slot: Slot) -> list[str]:
@@ -44,7 +46,9 @@ def attr_row(attr: Attr) -> list[str]:
 
 def literal(value: object) -> str:
     if isinstance(value, Tensor):
-        data = value.data.astype(float).round(3) + 0.0 if value.data.dtype.kind == "f" else value.data
+        data = (
+            value.data.astype(float).round(3) + 0.0 if value.data.dtype.kind == "f" else value.data
+        )
         lod = [level.tolist() for level in value.lod]
         return f"Tensor({data.tolist()}, lod={lod})" if lod else str(data.tolist())
     if isinstance(value, list):

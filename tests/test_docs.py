@@ -13,7 +13,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_operator_reference_is_current():
-    fresh = subprocess.check_output([sys.executable, ROOT / "docs/generate_operators.py"], text=True)
+    fresh = subprocess.check_output(
+        [sys.executable, ROOT / "docs/generate_operators.py"], text=True
+    )
     assert (ROOT / "docs/operators.md").read_text() == fresh, "run `make docs`"
 
 
