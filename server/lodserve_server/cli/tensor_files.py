@@ -110,7 +110,9 @@ def _read(readers: _Readers, name: str) -> Tensor:
 
 
 def _check_version(version: object) -> None:
-    if type(version) is not int or not 1 <= version <= VERSION:
+    if type(version) is not int or version < 1:
+        raise InvalidArgumentError(f"{VERSION_KEY} is {shown(version)}, not an integer from 1 up")
+    if version > VERSION:
         raise InvalidArgumentError(
             f"has {VERSION_KEY} {shown(version)}, but this release reads up to {VERSION}; "
             "upgrade lodserve"
