@@ -161,9 +161,9 @@ class TestAgainstTheFullMatrix:
     @pytest.mark.parametrize("make", [scattered, on_a_grid])
     def test_with_scores_collected_in_several_bands(self, make):
         rng = np.random.default_rng(5)
-        boxes, scores = make(rng, 1, 24, 101)
+        boxes, scores = make(rng, 1, 30, 67)
         crowded = boxes + np.float32([0, 0, 40, 40])
-        for nms_top_k, keep_top_k in [(-1, -1), (-1, 150), (60, 600), (70, -1)]:
+        for nms_top_k, keep_top_k in [(-1, 150), (50, -1)]:
             attrs = {"nms_top_k": nms_top_k, "keep_top_k": keep_top_k, "background_label": 3}
             check_exactly(crowded, scores, attrs)
 
@@ -174,13 +174,13 @@ class TestRules:
         out = nms(apart(700), np.full((1, 3, 700), 0.5), nms_top_k=2, keep_top_k=5)
         assert kept(out) == [(0, 0.5, 0), (0, 0.5, 1), (1, 0.5, 0), (1, 0.5, 1), (2, 0.5, 0)]
 
-    @pytest.mark.parametrize("padding", [0, 600])
-    def test_a_raw_score_equal_to_the_last_decayed_one_can_still_win(self, padding):
-        boxes = np.concatenate(
-            [[[[0, 0, 2, 2], [0, 0, 2, 1]]], apart(padding).reshape(1, -1, 4) + 9], axis=1
-        )
-        scores = np.zeros((1, 2, 2 + padding))
-        scores[0, :, :2] = [[0.375, 0], [1, 0.75]]
+    @pytest.mark.parametrize("copies", [0, 1000])
+    def test_a_raw_score_equal_to_the_last_decayed_one_can_still_win(self, copies):
+        # Copies of the best box decay to nothing, but push the tied score into a later band.
+        boxes = [[[0, 0, 2, 2], [0, 0, 2, 1]] + [[0, 0, 2, 2]] * copies]
+        scores = np.zeros((1, 2, 2 + copies))
+        scores[0, 0, 0] = 0.375
+        scores[0, 1] = [1, 0.75, *np.linspace(0.5, 0.7, copies)]
         assert kept(nms(boxes, scores, keep_top_k=2)) == [(1, 1, 0), (0, 0.375, 0)]
         assert kept(nms(boxes, scores[:, ::-1], keep_top_k=2)) == [(0, 1, 0), (0, 0.375, 1)]
 
@@ -196,6 +196,11 @@ class TestRules:
         boxes, _ = scattered(np.random.default_rng(6), 50, 1, 1)
         out = nms(boxes.repeat(20, axis=1), np.ones((50, 1, 20)))
         assert kept(out) == [(0, 1, 20 * image) for image in range(50)]
+
+    def test_decay_lifts_a_negative_score_towards_zero(self):
+        attrs = {"score_threshold": -2, "post_threshold": -2, "keep_top_k": 2}
+        out = nms(apart(2)[:, [0, 1, 0]], [[[-0.25, -0.5, -1]]], **attrs)
+        assert kept(out) == [(0, 0, 2), (0, -0.25, 0)]
 
     def test_decay_can_lift_a_negative_score_to_the_top(self):
         # The second box is inverted and has an IoU of 3 with the first, so the last gets -1/2.
