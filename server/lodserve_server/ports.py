@@ -20,12 +20,25 @@ def listen_error(host: str, port: int, flag: str, cause: Exception) -> Unavailab
 
 
 def listen(server: grpc.aio.Server, host: str, port: int) -> int:
-    """Returns the port. A plain socket tries first, since gRPC does not say why a bind failed."""
+    """Returns the port."""
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(address)
+        _try_binding(host, port)
         return server.add_insecure_port(format_address(host, port))
     except (OSError, UnicodeError, RuntimeError) as error:
         raise listen_error(host, port, "--port", error) from None
+
+
+def _try_binding(host: str, port: int) -> None:
+    """gRPC does not say why a bind failed, and shares a name's addresses with another server."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    failures = 0
+    for family, kind, _, _, address in found:
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(address)
+        except OSError as error:
+            # localhost may name ::1 on a machine without IPv6.
+            failures += 1
+            if error.errno == errno.EADDRINUSE or failures == len(found):
+                raise

@@ -69,9 +69,13 @@ class RequestPath:
             ] += 1
             raise
         except Exception as cause:
-            error = _public_error(cause, stats.name)
-            stats.requests[error.code] += 1
-            raise (error if stats is self.stats.unknown else error.within(stats.name)) from None
+            # In a variable, the error would form a cycle with this frame and keep the request.
+            raise self._count_failure(cause, stats) from None
+
+    def _count_failure(self, cause: Exception, stats: TargetStats) -> errors.LodserveError:
+        error = _public_error(cause, stats.name)
+        stats.requests[error.code] += 1
+        return error if stats is self.stats.unknown else error.within(stats.name)
 
     async def _run(
         self,

@@ -30,16 +30,19 @@ def _setting(default: Any, doc: str, **option: Any) -> Any:
     return field(default=default, metadata={"help": doc, **option})
 
 
+def _bare_host(text: str) -> str:
+    return text.removeprefix("[").removesuffix("]")
+
+
+_HOST: dict[str, Any] = {"type": _bare_host, "metavar": "HOST"}
 _PORT: dict[str, Any] = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
 
 
 @dataclass(frozen=True)
 class Settings:
-    host: str = _setting("127.0.0.1", "The address to listen on.", metavar="HOST")
+    host: str = _setting("127.0.0.1", "The address to listen on.", **_HOST)
     port: int = _setting(8001, "The gRPC port; 0 picks a free one.", **_PORT)
-    metrics_host: str | None = _setting(
-        None, "The address for metrics, if not --host.", metavar="HOST"
-    )
+    metrics_host: str | None = _setting(None, "The address for metrics, if not --host.", **_HOST)
     metrics_port: int = _setting(8002, "The port of /metrics; 0 picks a free one.", **_PORT)
     no_metrics: bool = _setting(False, "Do not open the metrics port.", is_flag=True)
     cores: str = _setting(

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 import lodserve
 from lodserve import Client
 from lodserve_kernels import isa
+from lodserve_server.cli.serve import serve
+from lodserve_server.ports import listen
 from support.server import LODSERVE, Server, wait_until
 from support.slow import slow_call
 
@@ -150,3 +154,31 @@ def test_a_failed_start_says_why(server, flags, env, message):
     assert failed.returncode != 0
     assert message in failed.stderr
     assert "Traceback" not in failed.stderr
+
+
+def test_refused_requests_are_freed_without_the_garbage_collector():
+    script = "import gc; gc.disable(); import lodserve_server.__main__"
+    x = np.zeros(2 << 20, np.float32)
+    with Server(command=[sys.executable, "-c", script]) as server, Client(server.address) as client:
+        before = server.metric("process_resident_memory_bytes")
+        for _ in range(30):
+            with pytest.raises(lodserve.InvalidArgumentError):
+                client.run("softmax", {"X": x}, {"axis": 1})
+        assert server.metric("process_resident_memory_bytes") - before < 15 * x.nbytes
+
+
+def test_a_port_taken_on_any_address_of_a_name_is_refused(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        found = [
+            socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            for host in ("127.0.0.2", "127.0.0.1")
+        ]
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **options: found)
+        with pytest.raises(lodserve.UnavailableError, match="already in use"):
+            listen(None, "localhost", port)
+
+
+def test_an_ipv6_host_may_be_in_brackets():
+    values = serve.make_context("serve", ["--host", "[::1]", "--metrics-host", "::1"]).params
+    assert values["host"] == values["metrics_host"] == "::1"
