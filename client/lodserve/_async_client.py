@@ -1,3 +1,4 @@
+import asyncio
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, Self
@@ -6,6 +7,7 @@ import grpc
 
 from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default
 from lodserve._messages import Result, decode_reply, encode_request
+from lodserve_proto.errors import CancelledError
 from lodserve_proto.tensor import Input
 from lodserve_proto.v1 import inference_pb2, target_pb2
 
@@ -72,3 +74,9 @@ class AsyncClient(BaseClient):
             return await method(request, **self._call_options(timeout))
         except grpc.RpcError as error:
             raise self._translate(error) from error
+        except asyncio.CancelledError:
+            # gRPC reports a closed channel this way, which would end a task that nobody cancelled.
+            task = asyncio.current_task()
+            if self._closed and task and not task.cancelling():
+                raise CancelledError("the client is closed") from None
+            raise

@@ -1,7 +1,9 @@
 """What Client and AsyncClient share: the channel, its methods, and the translation of errors."""
 
 import enum
+import math
 from collections.abc import Sequence
+from numbers import Real
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -12,9 +14,12 @@ from lodserve import _channel
 from lodserve_proto import errors
 from lodserve_proto.codec import SERVICE
 from lodserve_proto.v1 import inference_pb2
+from lodserve_proto.wording import shown
 
 HEALTH_REQUEST = health_pb2.HealthCheckRequest()
 SERVING = health_pb2.HealthCheckResponse.SERVING
+
+_LONGEST_TIMEOUT = 1e8  # Much more overflows gRPC's clock, and the call expires at once.
 
 _ERRORS = {(kind.code, kind.reason): kind for kind in errors.LodserveError.__subclasses__()}
 # gRPC itself refuses an oversized message, and gives no reason.
@@ -31,9 +36,9 @@ class BaseClient:
     _grpc: ClassVar[ModuleType]
 
     def __init__(self, address: str | Sequence[str], *, timeout: float | None = 30.0) -> None:
-        addresses = [address] if isinstance(address, str) else list(address)
+        addresses = _channel.as_addresses(address)
         self._address = ", ".join(addresses)
-        self._timeout = timeout
+        self._timeout = _as_timeout(timeout)
         self._closed = False
         self._channel = self._grpc.insecure_channel(
             _channel.grpc_target(addresses), _channel.OPTIONS
@@ -56,7 +61,7 @@ class BaseClient:
     def _call_options(self, timeout: float | Default | None) -> dict[str, Any]:
         if self._closed:
             raise errors.CancelledError("the client is closed")
-        return {"timeout": self._timeout if timeout is Default.TIMEOUT else timeout}
+        return {"timeout": self._timeout if timeout is Default.TIMEOUT else _as_timeout(timeout)}
 
     def _translate(self, error: grpc.RpcError) -> errors.LodserveError:
         trailers: Any = error.trailing_metadata() or ()
@@ -70,3 +75,14 @@ class BaseClient:
         if kind is errors.TooLargeError and not reason:
             return kind(f"{details}; the server's --max-message-size sets the limit")
         return kind(details)
+
+
+def _as_timeout(timeout: object) -> float | None:
+    if timeout is None:
+        return None
+    if not isinstance(timeout, Real) or math.isnan(timeout):
+        raise errors.InvalidArgumentError(
+            f"timeout = {shown(timeout)}, but must be a number of seconds, or None for no limit"
+        )
+    # gRPC adds it to the time of day, which a float32 cannot hold to the minute.
+    return min(float(timeout), _LONGEST_TIMEOUT)

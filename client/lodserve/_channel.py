@@ -3,7 +3,8 @@
 import json
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from lodserve_proto.errors import InvalidArgumentError, UnavailableError
 from lodserve_proto.wording import shown
@@ -17,13 +18,27 @@ OPTIONS = [
     # The server's limits are the only ones, so that raising them takes one flag.
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
+    # By default the pauses grow to two minutes, for which a restarted server would go unused.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # Otherwise a new client inherits the failed connection of an older one.
+    ("grpc.use_local_subchannel_pool", 1),
     ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})),
 ]
 
 
+def as_addresses(given: object) -> list[str]:
+    addresses: list[Any] = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    )
+    if not addresses or not all(isinstance(address, str) for address in addresses):
+        raise InvalidArgumentError(
+            f"address {shown(given)} must be a string such as localhost:8001, or a list of them"
+        )
+    return addresses
+
+
 def grpc_target(addresses: Sequence[str]) -> str:
-    if not addresses:
-        raise InvalidArgumentError("give at least one address, such as localhost:8001")
     if len(addresses) == 1 and addresses[0].startswith(_GRPC_SCHEMES):
         return addresses[0]
     endpoints = [_split(address) for address in addresses]

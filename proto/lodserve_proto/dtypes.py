@@ -23,6 +23,7 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in NUMER
 
 # dtype.name costs microseconds, a lookup does not.
 _NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+_NUMBERS = (int, float, np.number, np.bool_)
 
 
 def dtype_name(array: Array) -> str:
@@ -39,6 +40,8 @@ def as_array(value: object) -> Array:
         return value
     if isinstance(value, bytes | bytearray | str):
         value = [value]
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise InvalidArgumentError("has masked elements; give them a value with .filled(...)")
     if _holds_text(value):
         return _as_text(np.array(value, dtype=object))
     try:
@@ -49,7 +52,8 @@ def as_array(value: object) -> Array:
             "or flat with a LoD"
         ) from error
     if array.dtype.kind in "OSUT":
-        return _as_text(array.astype(object, order="C"))
+        # From the value itself: NumPy has turned any numbers among strings into strings.
+        return _from_objects(np.array(value, dtype=object, order="C"))
     native = array.dtype.newbyteorder("=")
     if native not in _NAMES:
         raise InvalidArgumentError(f"dtype {array.dtype} is not supported")
@@ -83,14 +87,28 @@ def _holds_text(value: object) -> bool:
     return isinstance(value, bytes | bytearray | str)
 
 
+def _from_objects(array: Array) -> Array:
+    """Numbers held as objects, as a table's mixed columns give them, or else text."""
+    if array.size == 0 or not isinstance(array.flat[0], _NUMBERS):
+        return _as_text(array)
+    for item in array.flat:
+        if not isinstance(item, _NUMBERS) or np.asarray(item).dtype not in _NAMES:
+            raise _odd_element(item)
+    return np.array(array.tolist())
+
+
+def _odd_element(item: object) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"holds {shown(item)}; elements must be all numbers of at most 64 bits, "
+        "all bytes or all strings"
+    )
+
+
 def _as_text(array: Array) -> Array:
     items = array.reshape(-1)
     is_string = items.size > 0 and isinstance(items[0], str)
     for index, item in enumerate(items):
         if not isinstance(item, str if is_string else bytes | bytearray):
-            raise InvalidArgumentError(
-                f"holds {shown(item)}; elements must be all numbers of at most 64 bits, "
-                "all bytes or all strings"
-            )
+            raise _odd_element(item)
         items[index] = str(item) if isinstance(item, str) else bytes(item)
     return items.reshape(array.shape)

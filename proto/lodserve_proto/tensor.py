@@ -38,7 +38,13 @@ class Tensor:
     @classmethod
     def from_lengths(cls, data: ArrayLike, lengths: Iterable[ArrayLike]) -> Tensor:
         """Groups the rows of `data` by `lengths`: one list, or one per level, outermost first."""
-        return cls(data, lod_from_lengths(lengths))
+        array, lod = as_array(data), lod_from_lengths(lengths)
+        if lod and array.ndim and lod[-1][-1] != len(array):
+            raise InvalidArgumentError(
+                f"the lengths add up to {lod[-1][-1]}, "
+                f"but must add up to the number of rows ({len(array)})"
+            )
+        return cls(array, lod)
 
     @classmethod
     def from_sequences(cls, sequences: Iterable[ArrayLike | Tensor]) -> Tensor:

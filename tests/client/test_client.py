@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import inspect
 import socket
 
@@ -7,6 +8,8 @@ import pytest
 
 import lodserve
 from lodserve import AsyncClient, Client, Tensor
+from support.server import Server, wait_until
+from support.slow import slow_call
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4) / 4
 SOFTMAX = np.exp(X) / np.exp(X).sum(-1, keepdims=True)
@@ -23,6 +26,8 @@ def read_only(array):
         X.astype(np.float64),
         X.astype(np.float16),
         X.tolist(),
+        X.astype(object),
+        np.ma.array(X, mask=False),
         tuple(map(tuple, X.tolist())),
         np.repeat(X, 2, axis=1)[:, ::2],
         np.asfortranarray(X),
@@ -98,7 +103,10 @@ def test_a_port_without_a_server_is_unavailable():
             client.run("softmax", {"X": X})
 
 
-@pytest.mark.parametrize("address", ["", "http://localhost:8001", "localhost:99999", "a:b", []])
+@pytest.mark.parametrize(
+    "address",
+    ["", "http://localhost:8001", "localhost:99999", "a:b", [], None, ("localhost", 8001)],
+)
 def test_a_bad_address_is_refused(address):
     with pytest.raises(lodserve.InvalidArgumentError, match="localhost:8001"):
         Client(address)
@@ -113,3 +121,59 @@ def test_a_closed_client_says_so(server):
 
 def test_the_package_exports_exactly_its_public_names():
     assert sorted(lodserve.__all__) == [name for name in dir(lodserve) if not name.startswith("_")]
+
+
+@pytest.mark.parametrize("timeout", [float("inf"), 10**12, np.float32(30)])
+def test_any_number_of_seconds_is_a_timeout(client, timeout):
+    assert client.run("softmax", {"X": [1]}, timeout=timeout)["Out"].data == 1
+
+
+@pytest.mark.parametrize("timeout", ["5", float("nan")])
+def test_a_bad_timeout_is_refused(client, timeout):
+    with pytest.raises(lodserve.InvalidArgumentError, match="number of seconds"):
+        client.run("softmax", {"X": [1]}, timeout=timeout)
+
+
+@pytest.mark.parametrize(
+    ("held", "message"),
+    [
+        ([1, None], "holds None"),
+        ([1, "a"], "holds 'a'"),
+        ([1, 2**70], f"holds {2**70}"),
+        (np.ma.array([1, 2], mask=[0, 1]), "masked"),
+    ],
+)
+def test_an_element_that_cannot_be_sent_is_named(client, held, message):
+    with pytest.raises(lodserve.InvalidArgumentError, match=message):
+        client.run("softmax", {"X": held})
+
+
+@pytest.mark.parametrize(
+    ("cancel", "error"), [(False, lodserve.CancelledError), (True, asyncio.CancelledError)]
+)
+def test_closing_fails_a_call_but_cancels_no_task(server, client, cancel, error):
+    async def main():
+        async with AsyncClient(server.address) as closing:
+            call = asyncio.create_task(closing.run(*slow_call()))
+            await asyncio.to_thread(wait_until, lambda: client.status().in_flight)
+            if cancel:
+                call.cancel()
+        with pytest.raises(error):
+            await call
+
+    asyncio.run(main())
+    wait_until(lambda: not client.status().in_flight)
+
+
+def test_a_client_outlives_a_restart():
+    def answers():
+        with contextlib.suppress(lodserve.UnavailableError):
+            return old.health()
+
+    with Server() as first, Client(first.address) as old:
+        assert answers()
+        first.stop()
+        assert not answers()
+        with Server("--port", first.address.rpartition(":")[2]), Client(first.address) as new:
+            assert new.health()
+            wait_until(answers)

@@ -92,3 +92,8 @@ def test_unusable_data_is_refused(data, message):
 def test_a_package_loads_only_what_it_needs(package, unwanted):
     check = f"import sys, {package}; assert not {set(unwanted)} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_lengths_that_do_not_add_up_are_called_lengths():
+    with pytest.raises(InvalidArgumentError, match=r"lengths add up to 2, .* rows \(3\)$"):
+        Tensor.from_lengths([1, 2, 3], [1, 1])
