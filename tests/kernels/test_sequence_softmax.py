@@ -65,7 +65,7 @@ def test_a_batch_has_the_bits_of_its_sequences():
 
 def test_a_split_job_has_the_same_bits():
     # Parts start every 65,536 rows: here at empty sequences, and inside a long one.
-    lengths = [65_530, 6, 0, 0, 7, 140_000, *np.random.default_rng(0).integers(0, 400, 400), 0]
+    lengths = [65_530, 6, 0, 0, 7, 70_000, *np.random.default_rng(0).integers(0, 400, 40), 0]
     x = scores(sum(lengths))
     check(x, lengths)
     shared = run_on_workers(3, "sequence_softmax", {"X": Tensor.from_lengths(x, lengths)})

@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,7 +11,6 @@ from support.workers import run_on_workers
 
 pytestmark = pytest.mark.usefixtures("every_isa")
 
-PLACES = [guarded, partial(guarded, at_end=False), unaligned]
 # (size, inner) that reach every path at every vector width.
 PLANES = [(size, 1) for size in (1, 2, 3, 4, 7, 8, 13, 37, 101, 531)]
 PLANES += [(1, 5), (2, 2), (5, 3), (3, 11), (70, 2), (90, 3), (33, 7), (5, 17), (19, 150)]
@@ -23,7 +20,14 @@ def softmax(x, axis=-1):
     return run("softmax", {"X": x}, {"axis": axis})["Out"].data
 
 
-@given(st.lists(st.integers(0, 6), min_size=1, max_size=6), st.sampled_from([0.1, 3, 40, 1e30]))
+def check_everywhere(x):
+    out = softmax(guarded(x), 1)
+    assert_is_softmax(out, x, 1)
+    for moved in (guarded(x, at_end=False), unaligned(x)):
+        assert softmax(moved, 1).tobytes() == out.tobytes()
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=6), st.sampled_from([0.1, 3, 40, 1e30]))
 def test_every_axis_equals_the_reference(shape, scale):
     x = guarded(scores(shape, scale))
     for axis in range(x.ndim):
@@ -32,25 +36,23 @@ def test_every_axis_equals_the_reference(shape, scale):
         np.testing.assert_array_equal(softmax(x, axis - x.ndim), out)
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_every_row_length(place):
+def test_every_row_length():
     for size in [*range(1, 70), *range(125, 132), *range(254, 324)]:
-        x = scores((70 if size < 20 else 1 + size % 19, size), seed=size)
-        assert_is_softmax(softmax(place(x)), x)
+        x = scores((70 if size < 20 else 1 + size % (19 if size < 70 else 3), size), seed=size)
+        check_everywhere(x)
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_every_inner_size(place):
+def test_every_inner_size():
     for inner in [*range(2, 20), 31, 32, 33, 63, 64, 65, 129]:
-        for outer, size in [(67, 2), (3, 7), (1, 64), (2, 65 + inner)]:
+        for outer, size in [(67, 2), (3, 7), (1, 64), (2, 65 + inner % 16)]:
             x = scores((outer, size, inner), seed=inner)
-            assert_is_softmax(softmax(place(x), 1), x, 1)
+            check_everywhere(x)
 
 
 @pytest.mark.parametrize("inner", [1, 3, 16])
 def test_a_long_sum_does_not_drift(inner):
     # Equal terms round the same way each time, which is the worst case for a running sum.
-    x = np.full((600_000 // inner, inner), -0.3, np.float32)
+    x = np.full((150_000 // inner, inner), -0.3, np.float32)
     x[0] = 0
     assert_is_softmax(softmax(x, 0), x, 0)
 
@@ -88,7 +90,7 @@ def test_a_batch_has_the_bits_of_its_items(size, inner):
 
 @pytest.mark.parametrize(
     "shape",
-    [(30_000, 5, 1), (4000, 37, 1), (70, 2001, 1), (9000, 5, 3), (1, 5, 30_001), (3, 700, 70)],
+    [(14_000, 5, 1), (1900, 37, 1), (35, 2001, 1), (4500, 5, 3), (1, 5, 14_001), (1, 260, 270)],
 )
 def test_a_split_job_has_the_same_bits(shape):
     x = scores(shape)

@@ -38,24 +38,28 @@ void wide_inner(Context& context, float* out, In<float> x, int64_t outer, int64_
                 int64_t inner) {
   // A plane's last vector overlaps its neighbour. The last tile takes both, so that two threads
   // never write the same column.
-  constexpr int kTile = kInterleave * kLanes;
-  const int64_t tiles = std::max<int64_t>(1, inner / kTile);
+  const int64_t tiles = std::max<int64_t>(1, inner / kTileWidth);
   parallel_for(context, outer * tiles, size * inner / tiles, [&](int64_t begin, int64_t end) {
-    Strip strip;
+    Strip strips[kTileStrips];
+    for (Strip& strip : strips) strip.stride = inner;
     int filled = 0;
+    const auto add = [&](int64_t start) {
+      strips[filled / kInterleave].starts[filled % kInterleave] = start;
+      ++filled;
+    };
+    const auto flush = [&] {
+      while (filled % kInterleave != 0) add(strips[0].starts[0]);
+      tile(out, x, strips, std::exchange(filled, 0) / kInterleave, size);
+    };
     for (int64_t plane = begin / tiles; plane * tiles < end; ++plane) {
       const int64_t first = std::max<int64_t>(0, begin - plane * tiles), last = end - plane * tiles;
-      const int64_t stop = last < tiles ? last * kTile : inner;
-      for (int64_t column = first * kTile; column < stop; column += kLanes) {
-        strip[filled++] = plane * size * inner + std::min(column, inner - kLanes);
-        if (filled < kInterleave) continue;
-        distant_columns(out, x, strip, size, inner);
-        filled = 0;
+      const int64_t stop = last < tiles ? last * kTileWidth : inner;
+      for (int64_t column = first * kTileWidth; column < stop; column += kLanes) {
+        add(plane * size * inner + std::min(column, inner - kLanes));
+        if (filled * kLanes == kTileWidth) flush();
       }
     }
-    if (filled == 0) return;
-    std::fill(strip.begin() + filled, strip.end(), strip[0]);
-    distant_columns(out, x, strip, size, inner);
+    if (filled > 0) flush();
   });
 }
 

@@ -39,11 +39,14 @@ inline Block splat_block(float value) {
 // In values: far enough ahead to cover the latency of memory.
 constexpr int kPrefetchDistance = 512;
 
+// The values are __builtin_prefetch's.
+enum Cache { kL2 = 2, kL1 = 3 };
+
 // Only a hint: the addresses need not be valid.
-template <int kValues = kInterleave * kLanes>
+template <int kValues = kInterleave * kLanes, Cache kCache = kL1>
 [[gnu::always_inline]] inline void prefetch(In<float> from) {
   constexpr int kLine = 16;
-  for (int at = 0; at < kValues; at += kLine) __builtin_prefetch((from + at).address());
+  for (int at = 0; at < kValues; at += kLine) __builtin_prefetch((from + at).address(), 0, kCache);
 }
 
 }  // namespace lodserve::simd

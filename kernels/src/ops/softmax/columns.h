@@ -11,40 +11,38 @@ namespace lodserve::softmax_paths {
 
 using namespace simd;
 
-// Where kInterleave vectors of columns start. They may overlap.
-using Strip = std::array<int64_t, kInterleave>;
+constexpr int kStripWidth = kInterleave * kLanes;
 
-// Rows are `stride` apart. `out` may be `x`. Given room for `size` blocks in `copy`, it works
-// there: rows a power of two apart would otherwise evict each other from the cache between passes.
-template <class Copy = std::nullptr_t>
-[[gnu::flatten]] void columns(float* out, In<float> x, const Strip starts, int64_t size,
-                              int64_t stride, Copy copy = nullptr) {
-  constexpr bool kCopies = std::is_pointer_v<Copy>;
-  const auto load_row = [&](In<float> from, int64_t row) {
+// A block of columns. Its vectors may start anywhere, and may overlap.
+struct Strip {
+  std::array<int64_t, kInterleave> starts;
+  int64_t stride;
+
+  static Strip contiguous(int64_t stride) {
+    Strip strip{{}, stride};
+    unrolled<kInterleave>([&](int i) { strip.starts[i] = i * kLanes; });
+    return strip;
+  }
+
+  Block read(In<float> from, int64_t row) const {
     return each([&](int i) { return load(from + row * stride + starts[i]); });
-  };
-  const auto store_row = [&](int64_t row, const Block& values) {
-    unrolled<kInterleave>([&](int i) { store(out + row * stride + starts[i], values[i]); });
-  };
-  const auto keep = [&](int64_t row, const Block& values) {
-    if constexpr (kCopies) {
-      unrolled<kInterleave>([&](int i) { copy[row][i] = values[i]; });
-    } else {
-      store_row(row, values);
-    }
-  };
-  const auto recall = [&](In<float> from, int64_t row) {
-    if constexpr (kCopies) {
-      return each([&](int i) { return copy[row][i]; });
-    } else {
-      return load_row(from, row);
-    }
-  };
+  }
 
+  void write(float* to, int64_t row, const Block& values) const {
+    unrolled<kInterleave>([&](int i) { store(to + row * stride + starts[i], values[i]); });
+  }
+};
+
+inline Block times(const Block& a, const Block& b) {
+  return each([&](int i) { return a[i] * b[i]; });
+}
+
+// Writes exp(x - max) to `out`, which may be `x`, and returns 1 / sum. `on_row` may prefetch.
+template <class OnRow>
+Block exponentiate(float* out, In<float> x, const Strip strip, int64_t size, const OnRow& on_row) {
   Block tops = splat_block(-INFINITY);
   for (int64_t row = 0; row < size; ++row) {
-    const Block values = load_row(x, row);
-    if (kCopies) keep(row, values);
+    const Block values = strip.read(x, row);
     tops = each([&](int i) { return max(tops[i], values[i]); });
   }
 
@@ -52,29 +50,61 @@ template <class Copy = std::nullptr_t>
   for (int64_t row = 0; row < size;) {
     Block parts{};
     for (const int64_t end = std::min(size, row + LongSum::kPlainTerms); row < end; ++row) {
-      const int64_t ahead = row * stride + starts.back() + 2 * kLanes - 1;
-      prefetch(x + ahead);
-      prefetch(In<float>(out) + (ahead - kInterleave * kLanes));
-      const Block values = recall(x, row);
+      on_row();
+      const Block values = strip.read(x, row);
       const Block powers = exp_nonpositive(each([&](int i) { return values[i] - tops[i]; }));
-      keep(row, powers);
+      strip.write(out, row, powers);
       parts = each([&](int i) { return parts[i] + powers[i]; });
     }
     unrolled<kInterleave>([&](int i) { sums[i].add(parts[i]); });
   }
+  return each([&](int i) { return 1 / sums[i].total(); });
+}
 
-  const Block scales = each([&](int i) { return 1 / sums[i].total(); });
+[[gnu::flatten]] inline void columns(float* out, In<float> x, const Strip strip, int64_t size) {
+  const Block scales = exponentiate(out, x, strip, size, [] {});
   for (int64_t row = 0; row < size; ++row) {
-    const Block powers = recall(out, row);
-    store_row(row, each([&](int i) { return powers[i] * scales[i]; }));
+    strip.write(out, row, times(strip.read(out, row), scales));
   }
 }
 
-inline void distant_columns(float* out, In<float> x, const Strip& starts, int64_t size,
-                            int64_t stride) {
-  Block copy[32 * 1024 / sizeof(Block)];
-  if (size <= std::ssize(copy)) return columns(out, x, starts, size, stride, copy);
-  columns(out, x, starts, size, stride);
+constexpr int kTileWidth = 128, kTileStrips = kTileWidth / kStripWidth;
+
+// Up to kTileStrips strips, worked on in a copy. Rows a power of two apart compete for the same
+// cache sets, so it pays to visit each just once, and for several lines.
+[[gnu::flatten]] inline void tile(float* out, In<float> x, const Strip* strips, int count,
+                                  int64_t size) {
+  constexpr int kMaxSize = 128;
+  if (size > kMaxSize) {
+    for (int s = 0; s < count; ++s) columns(out, x, strips[s], size);
+    return;
+  }
+  alignas(F32) float copy[kMaxSize * kTileWidth];
+  const Strip copied = Strip::contiguous(kTileWidth);
+  Block scales[kTileStrips];
+
+  for (int64_t row = 0; row < size; ++row) {
+    for (int s = 0; s < count; ++s)
+      copied.write(copy + s * kStripWidth, row, strips[s].read(x, row));
+  }
+  // Meanwhile fetch the output and the next tile. Along the rows is twice as fast as down them.
+  int64_t row_start = strips[0].starts[0] + kLanes - 1;
+  unsigned column = 0;
+  const auto fetch_more = [&, stride = strips[0].stride] {
+    prefetch<kStripWidth, kL2>(x + row_start + column + kTileWidth);
+    prefetch<kStripWidth, kL2>(In<float>(out) + row_start + column);
+    column = (column + kStripWidth) % kTileWidth;
+    if (column == 0) row_start += stride;
+  };
+  for (int s = 0; s < count; ++s) {
+    float* strip = copy + s * kStripWidth;
+    scales[s] = exponentiate(strip, strip, copied, size, fetch_more);
+  }
+  for (int64_t row = 0; row < size; ++row) {
+    for (int s = 0; s < count; ++s) {
+      strips[s].write(out, row, times(copied.read(copy + s * kStripWidth, row), scales[s]));
+    }
+  }
 }
 
 constexpr int kMaxSmallPlane = 128;
@@ -83,11 +113,9 @@ constexpr int kMaxSmallPlane = 128;
 // vector. A transposed copy gives each lane a plane.
 [[gnu::flatten]] inline void small_planes(float* out, In<float> x, int64_t count, int size,
                                           int inner) {
-  constexpr int kPlanes = kInterleave * kLanes;
+  constexpr int kPlanes = kStripWidth;
   const int plane = size * inner, width = kLanes == 4 ? kLanes : std::min(plane, kLanes);
   alignas(F32) float copy[kMaxSmallPlane * kPlanes];
-  Strip strip;
-  unrolled<kInterleave>([&](int i) { strip[i] = i * kLanes; });
 
   for (int64_t first = 0; first < count; first += kPlanes) {
     // Squares overlap at the end of a plane, and the last plane stands in for missing ones.
@@ -107,7 +135,7 @@ constexpr int kMaxSmallPlane = 128;
       unrolled<kLanes>([&](int i) { store(square + i * kPlanes, vectors[i]); });
     });
     for (float* column = copy; column < copy + inner * kPlanes; column += kPlanes) {
-      columns(column, column, strip, size, inner * kPlanes);
+      columns(column, column, Strip::contiguous(inner * kPlanes), size);
     }
     for_each_square([&](float* square, const auto& start) {
       const auto vectors =
