@@ -3,20 +3,32 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 CXX_SOURCES := $(shell find kernels/src -name '*.cpp' -o -name '*.h')
+GENERATED := proto
 PROTOS := $(shell find proto -name '*.proto')
 
-.PHONY: run build test test-arm lint format generate clean
+.PHONY: run build develop test test-arm test-sanitize check-proto check-install lint format generate clean
 
 run: build ## Build and start the server; pass flags in ARGS
 	exec $(BIN)/lodserve serve $(ARGS)
 
 build: $(VENV)/.built ## Compile the kernels and install into the virtual environment
 
+develop: build $(VENV)/.group-test $(VENV)/.group-lint ## Build, and install the test and lint tools
+
 test: build $(VENV)/.group-test ## Run the tests; pass pytest's flags in ARGS
 	$(BIN)/pytest $(ARGS)
 
 test-arm: $(VENV)/.group-build ## Test the aarch64 wheel under qemu; pytest's flags in ARGS
 	VENV=$(VENV) .ci/$@ $(ARGS)
+
+test-sanitize: build $(VENV)/.group-test ## Test the kernels under AddressSanitizer and UBSan
+	VENV=$(VENV) .ci/$@ $(ARGS)
+
+check-proto: build/generator/.ready ## Lint the protocol and check its generated code
+	VENV=$(VENV) .ci/$@
+
+check-install: $(VENV)/.group-build ## Install in every supported way, outside the checkout
+	VENV=$(VENV) .ci/$@
 
 lint: build $(VENV)/.group-lint ## Check format, types and imports
 	$(BIN)/ruff check
@@ -32,7 +44,7 @@ format: $(VENV)/.group-lint ## Reformat Python and C++
 
 # The generator needs an older protobuf than the server may, so it lives apart.
 generate: build/generator/.ready ## Regenerate the protobuf code
-	build/generator/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto $(PROTOS)
+	build/generator/bin/python -m grpc_tools.protoc -Iproto --python_out=$(GENERATED) --pyi_out=$(GENERATED) $(PROTOS)
 
 .PHONY: docs
 docs: build ## Regenerate the operator reference

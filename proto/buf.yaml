@@ -1,0 +1,7 @@
+version: v2
+lint:
+  use:
+    - STANDARD
+  except:
+    # The files lie in the Python package that their generated code belongs to.
+    - PACKAGE_DIRECTORY_MATCH
