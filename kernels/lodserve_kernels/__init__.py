@@ -8,7 +8,6 @@ out["Out"].data
 
 from collections.abc import Mapping
 
-from lodserve_kernels import isa
 from lodserve_kernels.registry import find_operator
 from lodserve_proto.attributes import as_attributes
 from lodserve_proto.errors import LodserveError
@@ -25,7 +24,6 @@ def run(
     """Runs an operator on the calling thread, without the GIL, as `Client.run` would remotely."""
     operator = find_operator(name)
     try:
-        isa.current()
         plan = operator.plan(as_tensors(inputs), as_attributes(attrs))
         plan.check_size(_MAX_OUTPUT_BYTES)
         return plan.run_here()

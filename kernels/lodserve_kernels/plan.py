@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from lodserve_kernels import _native
+from lodserve_kernels import isa
 from lodserve_kernels.signature import Signature
 from lodserve_proto.attributes import Attribute
 from lodserve_proto.dtypes import NUMPY_DTYPES, Array
@@ -61,16 +61,16 @@ class Plan:
     def results(self, buffers: Sequence[Array]) -> dict[str, Tensor]:
         if self.finish is not None:
             return self.finish(*buffers)
-        return {
-            name: trusted_tensor(buffer, output.lod)
-            for (name, output), buffer in zip(self.outputs.items(), buffers, strict=True)
-        }
+        results: dict[str, Tensor] = {}
+        for name, output in self.outputs.items():
+            results[name] = trusted_tensor(buffers[len(results)], output.lod)
+        return results
 
     def run_here(self) -> dict[str, Tensor]:
         """Runs on the calling thread. If that is a worker, idle ones help with a large kernel."""
-        buffers = [output.allocate() for output in self.outputs.values()]
+        buffers = (*map(Output.allocate, self.outputs.values()),)
         if isinstance(self.work, str):
-            _native.call_kernel(self.work, (*buffers, *self.args))
+            isa.call_kernel(self.work, buffers + self.args)
         else:
             self.work(*buffers, *self.args)
         return self.results(buffers)

@@ -109,24 +109,19 @@ class Attr:
         return _TYPE_NAMES[self.kind] + (" list" if self.is_list else "")
 
     def check(self, value: Attribute) -> Attribute:
-        if isinstance(value, list) != self.is_list:
+        if not self.is_list:
+            return self._check_item(value, None, value)
+        if not isinstance(value, list):
             raise self._mistyped(value)
-        if isinstance(value, list):
-            return [
-                self._check_item(item, f"{self.name}[{index}]", value)
-                for index, item in enumerate(value)
-            ]
-        return self._check_item(value, self.name, value)
+        return [self._check_item(item, index, value) for index, item in enumerate(value)]
 
-    def _check_item(self, item: Any, label: str, whole: Attribute) -> Scalar:
-        if self.kind is float and type(item) is int:
+    def _check_item(self, item: Any, index: int | None, whole: Attribute) -> Scalar:
+        kind = type(item)
+        if kind is not self.kind:
+            if (kind, self.kind) != (int, float):
+                raise self._mistyped(whole)
             item = float(item)
-        elif not isinstance(item, self.kind) or (self.kind is int and type(item) is bool):
-            raise self._mistyped(whole)
-        return self._check_range(item, label)
-
-    def _check_range(self, item: Any, label: str) -> Scalar:
-        if self.kind is float and math.isnan(item):
+        if kind is float and math.isnan(item):
             rule = "be a number"
         elif self.minimum is not None and item < self.minimum:
             rule = f"be at least {self.minimum}"
@@ -137,6 +132,7 @@ class Attr:
         else:
             checked: Scalar = item
             return checked
+        label = self.name if index is None else f"{self.name}[{index}]"
         raise InvalidArgumentError(f"{label} = {shown(item)}, but must {rule}")
 
     def _mistyped(self, value: Attribute) -> InvalidArgumentError:

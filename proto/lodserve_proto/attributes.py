@@ -14,13 +14,27 @@ Attribute: TypeAlias = Scalar | list[Any]
 _INT64 = range(-(2**63), 2**63)
 
 
-def as_attributes(attrs: Mapping[str, object] | None) -> dict[str, Attribute]:
+def as_attributes(attrs: Mapping[str, Any] | None) -> dict[str, Attribute]:
     """A caller's attributes as plain Python values. None leaves an attribute out."""
     if attrs is None:
         return {}
     if type(attrs) is not dict and not isinstance(attrs, Mapping):
         raise InvalidArgumentError(f"attrs must map names to values, not be {shown(attrs)}")
-    return {name: _as_attribute(name, value) for name, value in attrs.items() if value is not None}
+    return {
+        name: value if _is_plain(value) else _as_attribute(name, value)
+        for name, value in attrs.items()
+        if value is not None
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is one of the usual values, which need no conversion."""
+    kind = type(value)
+    if kind is int:
+        return value in _INT64
+    if kind is list:
+        return all(type(item) is int and item in _INT64 for item in value)
+    return kind is float or kind is bool or kind is str
 
 
 def _as_attribute(name: str, value: object) -> Attribute:

@@ -1,22 +1,17 @@
 import json
 import shlex
-import sys
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from lodserve_kernels.registry import OPERATORS, find_operator
 from lodserve_proto.dtypes import NUMERIC
-from lodserve_proto.errors import NotFoundError
 from lodserve_proto.tensor import Tensor, as_tensors
 from lodserve_proto.v1.target_pb2 import Target
-from lodserve_proto.wording import unknown_name
 from lodserve_server.cli.connection import connected, json_option, timeout_option
 from lodserve_server.cli.json_tensors import to_json
 from lodserve_server.cli.terminal import as_plain, print_json, print_lines, print_table
-
-if TYPE_CHECKING:
-    from lodserve_kernels.declaration import Operator
+from lodserve_server.describe import describe
 
 
 @click.command()
@@ -47,25 +42,8 @@ def ops(name: str | None, address: str | None, timeout: float, as_json: bool) ->
         _print_target(targets[0], address)
 
 
-def _operators() -> dict[str, "Operator"]:
-    try:
-        from lodserve_kernels.registry import OPERATORS
-    except ImportError as error:
-        if "_native" not in str(error):
-            raise
-        # A client-only install. Declarations import the compiled module, but only runs use it.
-        sys.modules["lodserve_kernels._native"] = ModuleType("lodserve_kernels._native")
-        from lodserve_kernels.registry import OPERATORS
-    return OPERATORS
-
-
 def _local_targets(name: str | None) -> list[Target]:
-    operators = _operators()
-    from lodserve_server.describe import describe
-
-    if name is not None and name not in operators:
-        raise NotFoundError(unknown_name("operator", name, operators))
-    return [describe(operator) for key, operator in operators.items() if name in (None, key)]
+    return [describe(op) for op in (OPERATORS.values() if name is None else [find_operator(name)])]
 
 
 def _print_target(target: dict[str, Any], address: str | None) -> None:
@@ -111,7 +89,7 @@ def _attr_row(attr: dict[str, Any]) -> list[str]:
 
 def _example_words(target: dict[str, Any]) -> list[str]:
     """The arguments of the declared example, or else a pattern to fill in."""
-    operator = _operators().get(target["name"]) if target["kind"] == "operator" else None
+    operator = OPERATORS.get(target["name"]) if target["kind"] == "operator" else None
     example = operator and operator.signature.example
     if not example:
         words = [f"{slot['name']}=FILE" for slot in target["inputs"] if not slot["optional"]]

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from lodserve_kernels import isa
 from lodserve_server.settings import Settings
 
 
@@ -22,13 +23,8 @@ def serve(**values: Any) -> None:
 
     Every flag is also a variable: --metrics-port is LODSERVE_METRICS_PORT.
     """
-    try:
-        from lodserve_server.server import run_server
-    except ImportError as error:
-        if "_native" not in str(error):
-            raise
-        raise click.ClickException(
-            "this installation has only the client; install it with a C++ compiler to serve"
-        ) from error
+    isa.current()  # First, for a clear error where the kernels are missing.
+    from lodserve_server.server import run_server
+
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     run_server(Settings(**values))
