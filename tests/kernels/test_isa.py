@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lodserve_kernels import isa, run
+from lodserve_kernels import isa
 from lodserve_proto.errors import InvalidArgumentError
 
 
@@ -47,7 +47,7 @@ def test_the_variable_chooses_in_any_case(choose, name):
 def test_a_set_that_the_cpu_lacks_is_refused(choose, name):
     choose(name)
     with pytest.raises(InvalidArgumentError, match=f"LODSERVE_ISA is '{name}', but .* portable"):
-        run("crop", {"X": [1]}, {"offsets": [0], "shape": [1]})
+        isa.current()
 
 
 def test_a_process_loads_only_the_chosen_library():
