@@ -22,9 +22,31 @@ once() (
   if [[ ! -e $1/.ready ]]; then
     rm -rf "$1"
     "${@:2}"
-    touch "$1/.ready"
+    # In a caller's condition, a failure does not stop the script by itself.
+    (($? == 0)) && touch "$1/.ready"
   fi
 )
+
+# conda_program PROGRAM [PACKAGE]: puts a program from conda-forge on PATH, unless it is there. Few
+# are built for Arm, so there it may say so and return 1: `if conda_program buf; then buf ...; fi`.
+conda_program() {
+  local package=${2:-$1}
+  local prefix=$cache/conda-$package
+  command -v "$1" >/dev/null && return
+  if [[ ! -e $prefix/.ready ]]; then
+    need micromamba "it (https://mamba.readthedocs.io), or $1 itself"
+    once "$prefix" micromamba create --yes --quiet --prefix "$prefix" \
+      --override-channels -c conda-forge "$package" || true
+  fi
+  if [[ -x $prefix/bin/$1 ]]; then
+    PATH=$PATH:$prefix/bin
+  elif [[ $(uname -m) == aarch64 ]]; then
+    echo "SKIPPED: the checks that need $1, which conda-forge did not supply for Arm" >&2
+    return 1
+  else
+    echo "conda-forge's $package did not supply $1" >&2 && exit 1
+  fi
+}
 
 # install_dependencies PIP_FLAGS...: sets $dependencies to a cached folder of lodserve's own.
 install_dependencies() {
