@@ -1,13 +1,14 @@
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import grpc
 
-from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default
+from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
 from lodserve._messages import Result, decode_reply, encode_request
-from lodserve_proto.errors import CancelledError
+from lodserve_proto.errors import CancelledError, UnavailableError
 from lodserve_proto.tensor import Input
 from lodserve_proto.v1 import inference_pb2, target_pb2
 
@@ -55,7 +56,12 @@ class AsyncClient(BaseClient):
 
     async def health(self) -> bool:
         """See Client.health."""
-        return bool((await self._call(self._health, HEALTH_REQUEST)).status == SERVING)
+        try:
+            return bool((await self._call(self._health, HEALTH_REQUEST)).status == SERVING)
+        except UnavailableError as error:
+            if is_not_serving(error):
+                return False
+            raise
 
     async def close(self) -> None:
         self._closed = True
@@ -70,8 +76,12 @@ class AsyncClient(BaseClient):
     async def _call(
         self, method: Any, request: object, timeout: float | Default | None = Default.TIMEOUT
     ) -> Any:
+        options, started = self._call_options(timeout), time.monotonic()
         try:
-            return await method(request, **self._call_options(timeout))
+            try:
+                return await method(request, **options)
+            except grpc.RpcError as error:
+                return await method(request, **self._resend_options(error, options, started))
         except grpc.RpcError as error:
             raise self._translate(error) from error
         except asyncio.CancelledError:

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import time
 from collections.abc import Sequence
 from numbers import Real
 from types import ModuleType
@@ -63,6 +64,19 @@ class BaseClient:
             raise errors.CancelledError("the client is closed")
         return {"timeout": self._timeout if timeout is Default.TIMEOUT else _as_timeout(timeout)}
 
+    def _resend_options(
+        self, error: grpc.RpcError, options: dict[str, Any], started: float
+    ) -> dict[str, Any]:
+        """The options for one more try; raises `error` if it deserves none.
+
+        gRPC gives up its retries at a reply's first byte, and a server may die before the last.
+        """
+        if self._closed or error.code().name not in _channel.RETRIED_CODES:
+            raise error
+        if options["timeout"] is None:
+            return options
+        return {**options, "timeout": options["timeout"] - (time.monotonic() - started)}
+
     def _translate(self, error: grpc.RpcError) -> errors.LodserveError:
         trailers: Any = error.trailing_metadata() or ()
         reason = next((value for key, value in trailers if key == errors.REASON_KEY), "")
@@ -75,6 +89,11 @@ class BaseClient:
         if kind is errors.TooLargeError and not reason:
             return kind(f"{details}; the server's --max-message-size sets the limit")
         return kind(details)
+
+
+def is_not_serving(error: errors.UnavailableError) -> bool:
+    """gRPC sends no call, not even a health check, to a server that reports NOT_SERVING."""
+    return "backend unhealthy" in str(error)
 
 
 def _as_timeout(timeout: object) -> float | None:

@@ -14,6 +14,27 @@ DEFAULT_PORT = 8001
 _GRPC_SCHEMES = ("dns:", "ipv4:", "ipv6:", "unix:", "unix-abstract:")
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:/\s]+))(?::(?P<port>\d{1,5}))?")
 
+# Calls change nothing on a server, so all may be repeated. A stopping server cancels those that it
+# has not yet seen. RESOURCE_EXHAUSTED is left out, since gRPC's own "too large" has that code.
+RETRIED_CODES = ("UNAVAILABLE", "CANCELLED")
+
+_SERVICE_CONFIG = {
+    "loadBalancingConfig": [{"round_robin": {}}],
+    "healthCheckConfig": {"serviceName": ""},
+    "methodConfig": [
+        {
+            "name": [{}],
+            "retryPolicy": {
+                "maxAttempts": 3,
+                "initialBackoff": "0.02s",
+                "backoffMultiplier": 3,
+                "maxBackoff": "0.06s",
+                "retryableStatusCodes": RETRIED_CODES,
+            },
+        }
+    ],
+}
+
 OPTIONS = [
     # The server's limits are the only ones, so that raising them takes one flag.
     ("grpc.max_receive_message_length", -1),
@@ -23,7 +44,16 @@ OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     # Otherwise a new client inherits the failed connection of an older one.
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})),
+    ("grpc.service_config", json.dumps(_SERVICE_CONFIG)),
+    # By default a request above 256 KiB is never retried.
+    ("grpc.per_rpc_retry_buffer_size", 2**31 - 1),
+    # In the default 30 seconds, a rolling update could replace every address of a name.
+    ("grpc.dns_min_time_between_resolutions_ms", 5000),
+    # A box that loses power sends no reset. These notice in time to retry within 30 seconds.
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 
 

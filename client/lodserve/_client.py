@@ -1,11 +1,13 @@
+import time
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import grpc
 
-from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default
+from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
 from lodserve._messages import Result, decode_reply, encode_request
+from lodserve_proto.errors import UnavailableError
 from lodserve_proto.tensor import Input
 from lodserve_proto.v1 import inference_pb2, target_pb2
 
@@ -57,8 +59,13 @@ class Client(BaseClient):
         return status
 
     def health(self) -> bool:
-        """Whether the server takes calls. One that cannot be reached raises UnavailableError."""
-        return bool(self._call(self._health, HEALTH_REQUEST).status == SERVING)
+        """Whether a server takes calls. Raises UnavailableError if none can be reached."""
+        try:
+            return bool(self._call(self._health, HEALTH_REQUEST).status == SERVING)
+        except UnavailableError as error:
+            if is_not_serving(error):
+                return False
+            raise
 
     def close(self) -> None:
         self._closed = True
@@ -73,7 +80,11 @@ class Client(BaseClient):
     def _call(
         self, method: Any, request: object, timeout: float | Default | None = Default.TIMEOUT
     ) -> Any:
+        options, started = self._call_options(timeout), time.monotonic()
         try:
-            return method(request, **self._call_options(timeout))
+            try:
+                return method(request, **options)
+            except grpc.RpcError as error:
+                return method(request, **self._resend_options(error, options, started))
         except grpc.RpcError as error:
             raise self._translate(error) from error

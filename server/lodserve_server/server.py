@@ -84,6 +84,9 @@ def _grpc_server(
             ("grpc.max_receive_message_length", path.settings.max_message_size),
             # Otherwise a second server would silently share the port.
             ("grpc.so_reuseport", 0),
+            # Clients ping to notice a dead box; by default gRPC hangs up on them for it.
+            ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+            ("grpc.keepalive_permit_without_calls", 1),
         ]
     )
     inference = InferenceService(path, core_plan)
