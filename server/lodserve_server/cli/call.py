@@ -4,7 +4,7 @@ import click
 
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.cli import tensor_files
-from lodserve_server.cli.call_arguments import read_attrs, read_inputs
+from lodserve_server.cli.call_arguments import attr_option, lod_option, read_attrs, read_inputs
 from lodserve_server.cli.connection import address_option, connected, json_option, timeout_option
 from lodserve_server.cli.tensor_text import heading, value_lines
 from lodserve_server.cli.terminal import print_json, print_lines
@@ -13,8 +13,8 @@ from lodserve_server.cli.terminal import print_json, print_lines
 @click.command()
 @click.argument("target")
 @click.argument("words", nargs=-1, metavar="[SLOT=VALUE]...")
-@click.option("--lod", "lods", multiple=True, metavar="[SLOT=]OFFSETS", help="An input's LoD.")
-@click.option("--attr", "attrs", multiple=True, metavar="NAME=VALUE", help="An attribute.")
+@lod_option
+@attr_option
 @click.option("--only", multiple=True, metavar="SLOT", help="An output to return, instead of all.")
 @click.option(
     "-o",

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import click
+
 from lodserve_proto.attributes import Attribute, Scalar
 from lodserve_proto.codec import DTYPE_CODES
 from lodserve_proto.errors import InvalidArgumentError
@@ -23,6 +25,13 @@ _PARSERS: dict[str, Callable[[str], Scalar]] = {
     "int": int,
     "float": float,
 }
+
+lod_option = click.option(
+    "--lod", "lods", multiple=True, metavar="[SLOT=]OFFSETS", help="An input's LoD."
+)
+attr_option = click.option(
+    "--attr", "attrs", multiple=True, metavar="NAME=VALUE", help="An attribute."
+)
 
 
 def read_inputs(

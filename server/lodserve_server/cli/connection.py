@@ -13,7 +13,7 @@ DEFAULT_ADDRESS = "localhost:8001"
 _LONGEST_TIMEOUT = 1e7
 
 
-def _checked_timeout(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
+def checked_seconds(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
     if not 0 < seconds <= _LONGEST_TIMEOUT:
         raise click.BadParameter(f"{seconds} must be above 0 and at most {_LONGEST_TIMEOUT:.0f}")
     return seconds
@@ -31,7 +31,7 @@ timeout_option = click.option(
     default=30.0,
     show_default=True,
     metavar="SECONDS",
-    callback=_checked_timeout,
+    callback=checked_seconds,
     help="How long to wait for an answer.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

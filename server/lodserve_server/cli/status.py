@@ -1,24 +1,65 @@
+from collections.abc import Sequence
+
 import click
 
 from lodserve_proto.v1.inference_pb2 import TargetStats, Worker
-from lodserve_server.cli.connection import address_option, connected, json_option, timeout_option
-from lodserve_server.cli.terminal import as_plain, print_json, print_lines, print_table
+from lodserve_server.cli.activity import PERCENTILES, percentile_cells, percentiles
+from lodserve_server.cli.connection import (
+    address_option,
+    checked_seconds,
+    connected,
+    json_option,
+    timeout_option,
+)
+from lodserve_server.cli.terminal import as_plain, duration, print_json, print_lines, print_table
+
+# A hung server should not leave old figures on the screen for long.
+_WATCH_TIMEOUT = 5.0
 
 
 @click.command()
+@click.option("--watch", "watching", is_flag=True, help="Show each interval, until Ctrl-C.")
+@click.option(
+    "--interval",
+    default=1.0,
+    show_default=True,
+    metavar="SECONDS",
+    callback=checked_seconds,
+    help="The time between views of --watch.",
+)
+@click.option(
+    "--count", type=click.IntRange(1, 10**9), metavar="N", help="Watch, and stop after N views."
+)
 @address_option
 @timeout_option
 @json_option
-def status(address: str | None, timeout: float, as_json: bool) -> None:
+def status(
+    watching: bool,
+    interval: float,
+    count: int | None,
+    address: str | None,
+    timeout: float,
+    as_json: bool,
+) -> None:
     """Show a server's workers, load and calls."""
+    if watching or count:
+        from lodserve_server.cli.status_watch import watch
+
+        with connected(address, min(timeout, _WATCH_TIMEOUT)) as client:
+            watch(client, interval, count, as_json)
+        return
     with connected(address, timeout) as client:
         state = client.status()
+    bounds = state.duration_bounds_seconds
     if as_json:
-        print_json(as_plain(state))
+        document = as_plain(state)
+        for target in document["targets"]:
+            target["latency_seconds"] = percentiles(target["duration_counts"], bounds)
+        print_json(document)
         return
     print_lines(
         [
-            f"lodserve {state.version}, up for {_duration(state.uptime_seconds)}",
+            f"lodserve {state.version}, up for {duration(state.uptime_seconds)}",
             f"kernels  {state.isa}",
             f"cores    {state.core_plan.choice}. {state.core_plan.reason}",
             f"load     {state.in_flight} in flight, {state.queue_depth} queued",
@@ -28,24 +69,19 @@ def status(address: str | None, timeout: float, as_json: bool) -> None:
     print_table(["Worker", "CPU", "Class", "Pinned", "Jobs", "Busy"], map(_worker, state.workers))
     if state.targets:
         click.echo()
-        print_table(["Target", "OK", "Mean", "Failed"], map(_target, state.targets))
+        rows = [_target(stats, bounds) for stats in state.targets]
+        print_table(["Target", "OK", "Mean", *PERCENTILES, "Failed"], rows)
 
 
 def _worker(worker: Worker) -> list[object]:
     pinned = "yes" if worker.pinned else f"no: {worker.pin_error}" if worker.pin_error else "no"
-    busy = _duration(worker.busy_seconds)
+    busy = duration(worker.busy_seconds)
     return [worker.name, worker.cpu, worker.core_class, pinned, worker.jobs, busy]
 
 
-def _target(stats: TargetStats) -> list[object]:
+def _target(stats: TargetStats, bounds: Sequence[float]) -> list[object]:
     timed = sum(stats.duration_counts)
     failed = [f"{n} {code}" for code, n in sorted(stats.requests.items()) if n and code != "OK"]
-    mean = _duration(stats.duration_sum_seconds / timed) if timed else "-"
-    return [stats.target, stats.requests.get("OK", 0), mean, ", ".join(failed) or 0]
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1)):
-        if seconds >= size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds * 1000:.2f} ms"
+    mean = duration(stats.duration_sum_seconds / timed) if timed else "-"
+    cells = percentile_cells(percentiles(stats.duration_counts, bounds), bounds)
+    return [stats.target, stats.requests.get("OK", 0), mean, *cells, ", ".join(failed) or 0]

@@ -2,12 +2,14 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
 from google.protobuf.message import Message
 from rich.console import Console
+from rich.markup import escape
 from rich.table import Table
 from rich.text import Text
 
@@ -28,16 +30,49 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for line in table_lines(headings, rows, styled=True):
+        click.echo(line)
+
+
+def table_lines(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], *, styled: bool = False
+) -> list[str]:
     table = Table(*headings, box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
         table.add_row(*(Text(escaped(str(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    console = Console(
+        width=None if sys.stdout.isatty() else _PIPE_WIDTH, color_system="auto" if styled else None
+    )
     with console.capture() as captured:
         console.print(table)
-    for line in captured.get().splitlines():
-        click.echo(line.rstrip())
+    return [line.rstrip() for line in captured.get().splitlines()]
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds * 1e6:.{1 if seconds < 1e-4 else 0}f} µs"
+
+
+@contextmanager
+def progress_bar(total: float) -> Iterator[Callable[[float, str], None]]:
+    """Gives a function that shows how much is done, and what runs now. A pipe gets no bar.
+
+    It draws only when called: a refreshing thread would disturb what is being timed.
+    """
+    from rich.progress import Progress
+
+    hidden = not sys.stderr.isatty()
+    with Progress(
+        console=Console(stderr=True, quiet=hidden), auto_refresh=False, transient=True
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda done, text: bar.update(
+            task, completed=done, description=escape(escaped(text)), refresh=not hidden
+        )
 
 
 def print_json(value: object, indent: int | None = 2) -> None:

@@ -1,0 +1,1 @@
+"""What `lodserve doctor` and `lodserve bench` find out about a box."""
