@@ -3,6 +3,8 @@ import json
 import os
 import shlex
 import socket
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -85,3 +87,14 @@ def test_wrong_replies_and_errors_are_counted_and_not_timed():
 @pytest.mark.parametrize("line", ["--duration nan", "--concurrency 2", "--attr axis=0"])
 def test_misuse_is_refused(line):
     assert line.split()[0] in bench(line, 2)
+
+
+def test_a_client_only_install_can_load_a_server(server):
+    script = f"""
+import sys
+sys.modules["lodserve_kernels._native"] = None
+from lodserve_server.cli import main
+main(["--help"], standalone_mode=False)
+main("bench --json --duration 0.01 --address {server.address}".split())
+"""
+    assert '"box": null' in subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -4,15 +4,17 @@ import asyncio
 import time
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lodserve_kernels import run
-from lodserve_kernels.pool import Pool
 from lodserve_proto.errors import InternalError
 from lodserve_server.checkup.cases import Case, difference
 from lodserve_server.cores.plan import Core
+
+if TYPE_CHECKING:
+    from lodserve_kernels.pool import Pool
 
 _FEWEST_CALLS = 5
 # Of the timed span. It lets a governor raise the clock.
@@ -37,6 +39,8 @@ def time_kernel(case: Case, core: Core, seconds: float) -> dict[str, Any]:
 
 
 async def _time_kernel(case: Case, core: Core, seconds: float) -> dict[str, Any]:
+    from lodserve_kernels.pool import Pool  # Compiled, so not in a client-only install.
+
     result = run(case.target, case.inputs, case.attrs)
     if case.answer and (problem := difference(result, case.answer)):
         raise InternalError(f"{case.target} gave a wrong answer: {problem}; run lodserve doctor")
@@ -51,7 +55,7 @@ async def _time_kernel(case: Case, core: Core, seconds: float) -> dict[str, Any]
     return place | summary(latencies, sum(latencies))
 
 
-async def _repeat_on(pool: Pool, case: Case, seconds: float) -> Sequence[float]:
+async def _repeat_on(pool: "Pool", case: Case, seconds: float) -> Sequence[float]:
     latencies = array("d")
 
     def repeat(until: float) -> None:
