@@ -30,6 +30,10 @@ check-proto: build/generator/.ready ## Lint the protocol and check its generated
 check-install: $(VENV)/.group-build ## Install in every supported way, outside the checkout
 	VENV=$(VENV) .ci/$@
 
+.PHONY: check-monitoring
+check-monitoring: build $(VENV)/.group-test ## Check the metrics, alerts and dashboard on a real Prometheus
+	$(BIN)/pytest tests/deploy/test_monitoring.py $(ARGS)
+
 lint: build $(VENV)/.group-lint ## Check format, types and imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

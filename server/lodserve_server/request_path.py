@@ -14,11 +14,10 @@ from lodserve_proto.codec import Timings
 from lodserve_proto.dtypes import Array
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.admission import Admission
+from lodserve_server.call_log import Metadata, log, log_failure, log_success, request_id
 from lodserve_server.catalog import Catalog
 from lodserve_server.metrics.calls import CallStats, TargetStats
 from lodserve_server.settings import Settings
-
-log = logging.getLogger(__name__)
 
 # A client's timer fires a little before ours, and reaches us as a cancellation.
 _DEADLINE_SLACK_SECONDS = 0.02
@@ -51,9 +50,10 @@ class RequestPath:
         self.pool = pool
         self.admission = Admission(len(pool.workers()), settings.max_queue)
         self.stats = CallStats()
+        self._logs_successes = log.isEnabledFor(logging.DEBUG)
 
-    async def serve(self, exchange: Exchange, timeout: float | None) -> bytes:
-        """Returns the reply or raises a LodserveError, and counts the call either way."""
+    async def serve(self, exchange: Exchange, timeout: float | None, metadata: Metadata) -> bytes:
+        """Returns the reply or raises a LodserveError, and counts and logs the call either way."""
         started = perf_counter()
         deadline = None if timeout is None else started + timeout
         self.stats.received_bytes += exchange.size
@@ -61,20 +61,22 @@ class RequestPath:
         try:
             target = self.catalog.find(exchange.target_name())
             stats = self.stats.of(target.signature.name)
-            return await self._run(target, exchange, stats, started, deadline)
+            return await self._run(target, exchange, stats, started, deadline, metadata)
         except asyncio.CancelledError:
-            expired = deadline is not None and perf_counter() > deadline - _DEADLINE_SLACK_SECONDS
-            stats.requests[
-                (errors.DeadlineExceededError if expired else errors.CancelledError).code
-            ] += 1
+            remaining = None if deadline is None else deadline - perf_counter()
+            self._record_failure(abandonment(remaining), stats, metadata)
             raise
         except Exception as cause:
             # In a variable, the error would form a cycle with this frame and keep the request.
-            raise self._count_failure(cause, stats) from None
+            raise self._record_failure(cause, stats, metadata) from None
 
-    def _count_failure(self, cause: Exception, stats: TargetStats) -> errors.LodserveError:
-        error = _public_error(cause, stats.name)
+    def _record_failure(
+        self, cause: Exception, stats: TargetStats, metadata: Metadata
+    ) -> errors.LodserveError:
+        call_id = request_id(metadata)
+        error = _public_error(cause, call_id)
         stats.requests[error.code] += 1
+        log_failure(call_id, stats.name, error, cause)
         return error if stats is self.stats.unknown else error.within(stats.name)
 
     async def _run(
@@ -84,6 +86,7 @@ class RequestPath:
         stats: TargetStats,
         started: float,
         deadline: float | None,
+        metadata: Metadata,
     ) -> bytes:
         inputs, attrs, wanted = exchange.decode()
         with self.admission:
@@ -113,7 +116,16 @@ class RequestPath:
         reply = exchange.seal(timings)
         stats.record_success(finished - started, timings)
         self.stats.sent_bytes += len(reply)
+        if self._logs_successes:
+            log_success(metadata, stats.name, timings)
         return reply
+
+
+def abandonment(seconds_remaining: float | None) -> errors.LodserveError:
+    """Why gRPC cancelled a handler, which it does not say itself."""
+    if seconds_remaining is not None and seconds_remaining < _DEADLINE_SLACK_SECONDS:
+        return errors.DeadlineExceededError("the deadline passed")
+    return errors.CancelledError("the caller went away, or the server stopped")
 
 
 def _select(outputs: Mapping[str, _Value], wanted: Sequence[str]) -> Mapping[str, _Value]:
@@ -123,11 +135,14 @@ def _select(outputs: Mapping[str, _Value], wanted: Sequence[str]) -> Mapping[str
     return {name: outputs[name] for name in wanted} if wanted else outputs
 
 
-def _public_error(cause: Exception, target: str) -> errors.LodserveError:
+def _public_error(cause: Exception, call_id: str) -> errors.LodserveError:
     """What the caller may know: never a traceback or a path."""
+    if isinstance(cause, errors.InternalError):
+        return errors.InternalError(f"{cause} (request id {call_id})")
     if isinstance(cause, errors.LodserveError):
         return cause
     if isinstance(cause, MemoryError):
         return errors.OverloadedError("the server is out of memory")
-    log.error("a call to %s failed", target, exc_info=cause)
-    return errors.InternalError("the call failed on the server; its log has the details")
+    return errors.InternalError(
+        f"the call failed on the server; its log has the details (request id {call_id})"
+    )

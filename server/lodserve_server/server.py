@@ -9,18 +9,23 @@ from contextlib import AsyncExitStack, closing
 
 import grpc
 import uvloop
-from grpc_reflection.v1alpha import reflection
 
+from lodserve_kernels import isa
 from lodserve_kernels.pool import Pool
+from lodserve_server import version
 from lodserve_server.banner import banner
 from lodserve_server.catalog import Catalog
 from lodserve_server.cores.plan import CorePlan, plan_cores
+from lodserve_server.logs import fields
+from lodserve_server.metrics.board import BoardCollector
 from lodserve_server.metrics.collector import ServerCollector
 from lodserve_server.metrics.exporter import export_metrics
+from lodserve_server.metrics.rpcs import RpcCollector
 from lodserve_server.ports import format_address, listen
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.health import HealthService
 from lodserve_server.services.inference import InferenceService
+from lodserve_server.services.reflection import ReflectionService
 from lodserve_server.services.rpc import add_service
 from lodserve_server.settings import MIB, Settings
 
@@ -43,7 +48,8 @@ async def _serve(settings: Settings) -> None:
         pool = stack.enter_context(closing(_start_pool(core_plan, pin=not settings.no_pin)))
         path = RequestPath(settings, Catalog(), pool)
 
-        server = _grpc_server(path, core_plan, stopping)
+        rpcs = RpcCollector()
+        server = _grpc_server(path, core_plan, stopping, rpcs)
         address = format_address(settings.host, listen(server, settings.host, settings.port))
         await server.start()
         stack.push_async_callback(server.stop, None)
@@ -51,16 +57,33 @@ async def _serve(settings: Settings) -> None:
         metrics_address = None
         if not settings.no_metrics:
             host = settings.metrics_host or settings.host
-            exporter = export_metrics(
-                host, settings.metrics_port, [ServerCollector(path, core_plan)]
-            )
+            collectors = [ServerCollector(path, core_plan), rpcs, BoardCollector(pool.workers())]
+            exporter = export_metrics(host, settings.metrics_port, collectors)
             metrics_address = format_address(host, stack.enter_context(exporter))
 
         gc.freeze()  # Full collections would otherwise walk every imported module, mid-call.
-        print(banner(address, metrics_address, core_plan, pool.workers()), flush=True)
+        if settings.log_format == "json":
+            _log_start(address, metrics_address, core_plan, pool)
+        else:
+            print(banner(address, metrics_address, core_plan, pool.workers()), flush=True)
         await stopping.wait()
-        log.info("stopping; %d calls may finish", path.admission.in_flight)
+        log.info("stopping", extra=fields(in_flight=path.admission.in_flight))
         await server.stop(settings.grace)
+
+
+def _log_start(address: str, metrics_address: str | None, core_plan: CorePlan, pool: Pool) -> None:
+    facts = fields(
+        version=version(),
+        address=address,
+        metrics_url=metrics_address and f"http://{metrics_address}/metrics",
+        isa=isa.current(),
+        workers=[{"name": w.name, "cpu": w.cpu, "pinned": w.pinned} for w in pool.workers()],
+        core_plan=core_plan.reason,
+    )
+    # Like the banner, it appears at every log level: only it tells which ports were picked.
+    always = log.getChild("start")
+    always.setLevel(logging.INFO)
+    always.info("serving", extra=facts)
 
 
 def _start_pool(core_plan: CorePlan, *, pin: bool) -> Pool:
@@ -77,7 +100,7 @@ def _start_pool(core_plan: CorePlan, *, pin: bool) -> Pool:
 
 
 def _grpc_server(
-    path: RequestPath, core_plan: CorePlan, stopping: asyncio.Event
+    path: RequestPath, core_plan: CorePlan, stopping: asyncio.Event, rpcs: RpcCollector
 ) -> grpc.aio.Server:
     server = grpc.aio.server(
         options=[
@@ -91,10 +114,9 @@ def _grpc_server(
     )
     inference = InferenceService(path, core_plan)
     health = HealthService([inference.name], stopping)
-    add_service(server, inference.name, inference.methods())
-    add_service(server, health.name, health.methods())
-    names = [inference.name, health.name, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
+    reflection = ReflectionService([inference.name, health.name])
+    for service in (inference, health, reflection):
+        add_service(server, service.name, service.methods(), rpcs)
     return server
 
 

@@ -67,3 +67,11 @@ class Settings:
         type=click.FloatRange(0),
         metavar="SECONDS",
     )
+    log_format: str = _setting(
+        "text", "The form of the log's lines.", type=click.Choice(["text", "json"], False)
+    )
+    log_level: str = _setting(
+        "info",
+        "The least level to log; debug adds a line for every call.",
+        type=click.Choice(["debug", "info", "warning", "error"], False),
+    )

@@ -1,8 +1,22 @@
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import grpc
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+from prometheus_client.parser import text_string_to_metric_families
 
 import lodserve
 from lodserve_server import version
-from support.server import Server
+from lodserve_server.metrics.board import BoardCollector
+from support.board import command_on, make_hot_board
+from support.server import Server, wait_until
+from support.slow import slow_call
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +59,78 @@ def test_load_workers_and_the_process_are_exported(used):
 
 def test_an_idle_server_takes_at_most_90_mb(used):
     assert 0 < used.metric("process_resident_memory_bytes") <= 90e6
+
+
+@pytest.fixture(scope="module")
+def hot(tmp_path_factory):
+    make_hot_board(root := tmp_path_factory.mktemp("board"))
+    with Server("--max-message-size", "4MiB", command=command_on(root)) as server:
+        with lodserve.Client(server.address) as client:
+            client.run("softmax", {"X": [1.0]})
+        yield server
+
+
+def test_unary_rpcs_are_counted(used):
+    run = {"grpc_service": "lodserve.v1.InferenceService", "grpc_method": "Run"}
+    for name, want in {"started": 6, "msg_received": 6, "msg_sent": 3, "handled": 6}.items():
+        assert used.metric(f"grpc_server_{name}_total", grpc_type="unary", **run) == want
+    for code, want in {"OK": 3, "InvalidArgument": 1, "NotFound": 2}.items():
+        assert used.metric("grpc_server_handled_total", grpc_code=code, **run) == want
+
+
+def test_streams_are_counted():
+    with Server() as server, grpc.insecure_channel(server.address) as channel:
+        ProtoReflectionDescriptorDatabase(channel).get_services()
+        watch = HealthStub(channel).Watch(HealthCheckRequest())
+        next(watch)
+        wait_until(lambda: server.metric("grpc_server_msg_sent_total", grpc_method="Watch"))
+        watch.cancel()
+        for kind, code in [("bidi_stream", "OK"), ("server_stream", "Canceled")]:
+            labels = {"grpc_type": kind, "grpc_code": code}
+            wait_until(lambda of=labels: server.metric("grpc_server_handled_total", **of) == 1)
+            for name in ("started", "msg_received", "msg_sent"):
+                assert server.metric(f"grpc_server_{name}_total", grpc_type=kind) == 1
+
+
+def test_an_expired_call_is_handled_and_an_oversized_one_only_started(hot):
+    with lodserve.Client(hot.address) as client:
+        with pytest.raises(lodserve.TooLargeError):
+            client.run(*slow_call())
+        with pytest.raises(lodserve.DeadlineExceededError):
+            client.run(*slow_call(200_000), timeout=1)
+    wait_until(lambda: hot.metric("grpc_server_handled_total", grpc_method="Run") == 2)
+    assert hot.metric("grpc_server_started_total", grpc_method="Run") == 3
+    assert hot.metric("grpc_server_handled_total", grpc_code="DeadlineExceeded") == 1
+
+
+def test_the_state_of_the_board_is_exported(hot):
+    assert hot.metric("lodserve_cpu_periods_total") == 40
+    assert hot.metric("lodserve_cpu_throttled_periods_total") == 10
+    assert hot.metric("lodserve_cpu_throttled_seconds_total") == 1.5
+    assert hot.metric("lodserve_worker_clock_hertz", worker="lodserve-w0") == 0.6e9
+    assert hot.metric("lodserve_worker_max_clock_hertz", worker="lodserve-w0") == 2.4e9
+    assert hot.metric("lodserve_temperature_celsius", type="soc-thermal") == 86.5
+    assert hot.metric("lodserve_memory_used_bytes") == 950_000
+    assert hot.metric("lodserve_memory_limit_bytes") == 1000_000
+
+
+def test_what_the_system_lacks_has_no_series(tmp_path):
+    worker = SimpleNamespace(name="lodserve-w0", cpu=0)
+    assert list(BoardCollector([worker], tmp_path).collect()) == []
+
+
+def test_the_reference_lists_exactly_the_exported_metrics_and_labels(hot):
+    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    documented = {
+        name: (kind, set(re.findall(r"\w+", labels)))
+        for name, kind, labels in re.findall(r"^\| `([a-z_]+)` \| (\w+) \|(.*?)\|", page, re.M)
+    }
+    exported = {
+        family.name + "_total" * (family.type == "counter"): (
+            family.type,
+            set(family.samples[0].labels) - {"le"},
+        )
+        for family in text_string_to_metric_families(hot.scrape())
+        if not family.name.startswith("process_")
+    }
+    assert documented == exported

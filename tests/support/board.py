@@ -1,6 +1,7 @@
 """Kernel files of a board, under a folder that stands for its root."""
 
 import os
+import sys
 
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 
@@ -33,3 +34,14 @@ def make_hot_board(root):
     for cpu in os.sched_getaffinity(0):
         clocks = {"scaling_cur_freq": 600_000, "cpuinfo_max_freq": 2400_000}
         write(root / f"sys/devices/system/cpu/cpu{cpu}/cpufreq", clocks)
+
+
+def command_on(root):
+    """The real `lodserve`, but with its board's metrics read from under `root`."""
+    script = f"""
+import functools, pathlib
+from lodserve_server import server
+server.BoardCollector = functools.partial(server.BoardCollector, root=pathlib.Path({str(root)!r}))
+import lodserve_server.__main__
+"""
+    return [sys.executable, "-c", script]

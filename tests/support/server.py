@@ -1,5 +1,6 @@
 """A real server process, on free loopback ports."""
 
+import json
 import os
 import re
 import subprocess
@@ -12,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 LODSERVE = [sys.executable, "-m", "lodserve_server"]
 PATIENCE_SECONDS = 60
+READY = re.compile(r'^Try: |^(\{.*"message": "serving".*\})$', re.M)
 
 
 def wait_until(condition):
@@ -33,13 +35,17 @@ class Server:
             env={**os.environ, "LODSERVE_PORT": "0", "LODSERVE_METRICS_PORT": "0", **(env or {})},
         )
         try:
-            wait_until(lambda: "Try: " in self.output() or self.process.poll() is not None)
+            wait_until(lambda: READY.search(self.output()) or self.process.poll() is not None)
             assert self.process.poll() is None, self.output()
         except BaseException:
             self.close()
             raise
-        self.address = re.search(r"gRPC +(\S+)", self.output())[1]
-        self.metrics_url = re.search(r"metrics +(\S+)", self.output())[1]
+        if event := READY.search(self.output())[1]:
+            facts = json.loads(event)
+            self.address, self.metrics_url = facts["address"], facts["metrics_url"]
+        else:
+            self.address = re.search(r"gRPC +(\S+)", self.output())[1]
+            self.metrics_url = re.search(r"metrics +(\S+)", self.output())[1]
 
     def output(self):
         """All that it has printed and logged."""

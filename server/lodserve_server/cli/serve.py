@@ -5,6 +5,8 @@ from typing import Any
 import click
 
 from lodserve_kernels import isa
+from lodserve_proto.errors import LodserveError
+from lodserve_server.logs import logging_to_stderr
 from lodserve_server.settings import Settings
 
 
@@ -23,8 +25,20 @@ def serve(**values: Any) -> None:
 
     Every flag is also a variable: --metrics-port is LODSERVE_METRICS_PORT.
     """
+    settings = Settings(**values)
+    with logging_to_stderr(settings.log_format, settings.log_level):
+        try:
+            _run(settings)
+        except Exception as error:
+            if settings.log_format == "text":
+                raise
+            cause = None if isinstance(error, LodserveError) else error
+            logging.getLogger(__name__).error("%s", error, exc_info=cause)
+            raise SystemExit(1) from None
+
+
+def _run(settings: Settings) -> None:
     isa.current()  # First, for a clear error where the kernels are missing.
     from lodserve_server.server import run_server
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    run_server(Settings(**values))
+    run_server(settings)

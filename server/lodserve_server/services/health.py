@@ -7,12 +7,11 @@ the whole grace time.
 import asyncio
 from collections.abc import AsyncIterator, Collection
 
-import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from lodserve_proto.errors import NotFoundError
 from lodserve_proto.wording import unknown_name
-from lodserve_server.services.rpc import Context, Handler, query
+from lodserve_server.services.rpc import Context, Method, query, server_stream
 
 
 class HealthService:
@@ -22,12 +21,10 @@ class HealthService:
         self._services = ["", *services]
         self._stopping = stopping
 
-    def methods(self) -> dict[str, Handler]:
+    def methods(self) -> dict[str, Method]:
         return {
             "Check": query(HealthCheckRequest, self._check),
-            "Watch": grpc.unary_stream_rpc_method_handler(
-                self._watch, HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
-            ),
+            "Watch": server_stream(HealthCheckRequest, self._watch),
         }
 
     def _check(self, request: HealthCheckRequest) -> HealthCheckResponse:

@@ -11,7 +11,7 @@ from lodserve_server.cores.plan import CorePlan
 from lodserve_server.describe import describe
 from lodserve_server.metrics.calls import BOUNDS_SECONDS
 from lodserve_server.request_path import RequestPath
-from lodserve_server.services.rpc import Context, Handler, query, unary
+from lodserve_server.services.rpc import Context, Method, query, unary
 from lodserve_server.services.run_exchange import RunExchange
 
 
@@ -24,7 +24,7 @@ class InferenceService:
         self._started = time.monotonic()
         self._version = version()
 
-    def methods(self) -> dict[str, Handler]:
+    def methods(self) -> dict[str, Method]:
         return {
             "Run": unary(self._run),
             "ListTargets": query(pb.ListTargetsRequest, self._list_targets),
@@ -34,7 +34,7 @@ class InferenceService:
 
     def _run(self, request: bytes, context: Context) -> Awaitable[bytes]:
         exchange = RunExchange(request, self._path.settings.max_message_size)
-        return self._path.serve(exchange, context.time_remaining())
+        return self._path.serve(exchange, context.time_remaining(), context.invocation_metadata)
 
     def _list_targets(self, request: pb.ListTargetsRequest) -> pb.ListTargetsResponse:
         return pb.ListTargetsResponse(targets=map(describe, self._path.catalog))

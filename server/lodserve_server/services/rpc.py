@@ -1,48 +1,135 @@
-"""How every service is registered, and how an error leaves it."""
+"""How every service is registered, how its calls are counted, and how an error leaves it."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from lodserve_proto import codec
 from lodserve_proto.errors import REASON_KEY, LodserveError, OverloadedError
+from lodserve_server.metrics.rpcs import RpcCollector, RpcCounts
+from lodserve_server.request_path import abandonment
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
-Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
+_Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 _RETRY_PUSHBACK_MS = "100"
 
 _Request = TypeVar("_Request", bound=Message)
 
 
-def add_service(server: grpc.aio.Server, name: str, methods: Mapping[str, Handler]) -> None:
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, dict(methods))])
+class Method(NamedTuple):
+    handler: _Handler
+    counts: RpcCounts
 
 
-def unary(method: Callable[[bytes, Context], Awaitable[bytes]]) -> Handler:
+class _Router(grpc.GenericRpcHandler):
+    """gRPC asks it as soon as headers arrive, so it also sees calls that reach no handler."""
+
+    def __init__(self, methods: Mapping[str, Method]) -> None:
+        self._methods = methods
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "_Handler | None":
+        method = self._methods.get(handler_call_details.method)
+        if method is None:
+            return None
+        method.counts.started += 1
+        return method.handler
+
+
+def add_service(
+    server: grpc.aio.Server, name: str, methods: Mapping[str, Method], collector: RpcCollector
+) -> None:
+    collector.methods |= {(name, key): method.counts for key, method in methods.items()}
+    paths = {f"/{name}/{key}": method for key, method in methods.items()}
+    server.add_generic_rpc_handlers([_Router(paths)])
+
+
+def unary(method: Callable[[bytes, Context], Awaitable[bytes]]) -> Method:
     """A method from bytes to bytes, whose LodserveErrors become statuses."""
+    counts = RpcCounts("unary")
 
     async def handle(request: bytes, context: Context) -> bytes:
+        counts.received += 1
         try:
-            return await method(request, context)
-        except LodserveError as error:
+            reply = await method(request, context)
+        except BaseException as error:
+            counts.count_end(_code_of(error, context))
+            if not isinstance(error, LodserveError):
+                raise
             status = status_of(error)
+        else:
+            counts.sent += 1
+            counts.handled["OK"] += 1
+            return reply
         # gRPC keeps the exception that abort raises, and through it this frame, in a cycle.
         del request
         await context.abort(*status)
 
-    return grpc.unary_unary_rpc_method_handler(handle)
+    return Method(grpc.unary_unary_rpc_method_handler(handle), counts)
 
 
-def query(request_type: type[_Request], method: Callable[[_Request], Message]) -> Handler:
+def query(request_type: type[_Request], method: Callable[[_Request], Message]) -> Method:
     """A method from message to message that answers at once."""
 
     async def answer(request: bytes, context: Context) -> bytes:
         return method(codec.parse(request_type, request)).SerializeToString()
 
     return unary(answer)
+
+
+def server_stream(
+    request_type: type[_Request], method: Callable[[_Request, Context], AsyncIterable[Message]]
+) -> Method:
+    counts = RpcCounts("server_stream")
+
+    async def replies(request: bytes, context: Context) -> AsyncIterator[Message]:
+        counts.received += 1
+        async for reply in method(codec.parse(request_type, request), context):
+            yield reply
+
+    async def handle(request: bytes, context: Context) -> None:
+        await _send_all(replies(request, context), context, counts)
+
+    return Method(grpc.unary_stream_rpc_method_handler(handle), counts)
+
+
+def bidi_stream(
+    request_type: type[_Request],
+    method: Callable[[AsyncIterable[_Request], Any], AsyncIterable[Message]],
+) -> Method:
+    counts = RpcCounts("bidi_stream")
+
+    async def parsed(requests: AsyncIterable[bytes]) -> AsyncIterator[_Request]:
+        async for request in requests:
+            counts.received += 1
+            yield codec.parse(request_type, request)
+
+    async def handle(requests: AsyncIterable[bytes], context: Context) -> None:
+        await _send_all(method(parsed(requests), context), context, counts)
+
+    return Method(grpc.stream_stream_rpc_method_handler(handle), counts)
+
+
+async def _send_all(replies: AsyncIterable[Message], context: Context, counts: RpcCounts) -> None:
+    try:
+        async for reply in replies:
+            await context.write(reply.SerializeToString())
+            counts.sent += 1
+    except BaseException as error:
+        counts.count_end(_code_of(error, context))
+        if not isinstance(error, LodserveError):
+            raise
+        await context.abort(*status_of(error))
+    counts.count_end("OK")
+
+
+def _code_of(error: BaseException, context: Context) -> str:
+    if isinstance(error, asyncio.CancelledError):
+        return abandonment(context.time_remaining()).code
+    return error.code if isinstance(error, LodserveError) else "UNKNOWN"
 
 
 def status_of(error: LodserveError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
