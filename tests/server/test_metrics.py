@@ -6,9 +6,8 @@ import grpc
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
-    ProtoReflectionDescriptorDatabase,
-)
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 from prometheus_client.parser import text_string_to_metric_families
 
 import lodserve
@@ -80,7 +79,8 @@ def test_unary_rpcs_are_counted(used):
 
 def test_streams_are_counted():
     with Server() as server, grpc.insecure_channel(server.address) as channel:
-        ProtoReflectionDescriptorDatabase(channel).get_services()
+        requests = iter([ServerReflectionRequest(list_services="")])
+        assert len(list(ServerReflectionStub(channel).ServerReflectionInfo(requests))) == 1
         watch = HealthStub(channel).Watch(HealthCheckRequest())
         next(watch)
         wait_until(lambda: server.metric("grpc_server_msg_sent_total", grpc_method="Watch"))

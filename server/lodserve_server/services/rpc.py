@@ -127,7 +127,8 @@ async def _send_all(replies: AsyncIterable[Message], context: Context, counts: R
 
 
 def _code_of(error: BaseException, context: Context) -> str:
-    if isinstance(error, asyncio.CancelledError):
+    # The second is how a write fails when the caller has gone.
+    if isinstance(error, asyncio.CancelledError | grpc.aio.InternalError):
         return abandonment(context.time_remaining()).code
     return error.code if isinstance(error, LodserveError) else "UNKNOWN"
 
