@@ -22,7 +22,8 @@ class Slot:
     """An input or an output.
 
     A dtype that is not among `dtypes` is converted to the first one of its kind. `rank` and
-    `lod_levels` are the least and the most allowed.
+    `lod_levels` are the least and the most allowed. Planning may read an input's values only if it
+    `steers_plan`: if it holds indices, or says so with `steers`.
     """
 
     name: str
@@ -32,6 +33,11 @@ class Slot:
     lod_levels: tuple[int, int] = ANY_DEPTH
     optional: bool = False
     is_list: bool = False
+    steers: bool = False
+
+    @property
+    def steers_plan(self) -> bool:
+        return self.steers or set(self.dtypes) <= {"int32", "int64"}
 
     def check(self, given: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
         if isinstance(given, Tensor):

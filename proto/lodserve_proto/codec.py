@@ -66,8 +66,15 @@ def parse_in_place(
     kind: type[_Message], message: bytes, tensors_field: int
 ) -> tuple[_Message, dict[int, memoryview]]:
     """Parses a message, but leaves large tensor data where it is, for `decode_tensors`."""
-    rest, payloads = wire.detach_payloads(message, tensors_field, _RAW_FIELD)
-    return parse(kind, rest), payloads
+    if len(message) < wire.SMALLEST_DETACHED:
+        return parse(kind, message), {}
+    rest, spans = wire.detach_payloads(message, tensors_field, _RAW_FIELD)
+    return parse(kind, rest), {index: memoryview(message)[span] for index, span in spans.items()}
+
+
+def raw_spans(request: bytes) -> dict[int, slice]:
+    """Where the raw data of each input lies in a RunRequest."""
+    return wire.detach_payloads(request, INPUTS_FIELD, _RAW_FIELD)[1]
 
 
 def decode_tensors(

@@ -8,7 +8,7 @@ _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _FILLER_FIELD = 15
 
 # Below this size, copying is faster than walking the fields in Python.
-_SMALLEST_DETACHED = 64 * 1024
+SMALLEST_DETACHED = 64 * 1024
 _MOST_FIELDS = 256
 
 
@@ -37,28 +37,26 @@ def filler(position: int) -> bytes:
     return _FILLERS[-position % ALIGNMENT]
 
 
-def detach_payloads(message: bytes, outer: int, inner: int) -> tuple[bytes, dict[int, memoryview]]:
+def detach_payloads(message: bytes, outer: int, inner: int) -> tuple[bytes, dict[int, slice]]:
     """Cuts the bytes field `inner` out of each element of the repeated field `outer`.
 
-    Returns the rest of the message, and views of the payloads by element. A small or unusual
-    message comes back whole.
+    Returns the rest of the message, and where each element's payload lies in the original. An
+    unusual message comes back whole.
     """
-    if len(message) < _SMALLEST_DETACHED:
-        return message, {}
-    rest: list[bytes | memoryview] = []
-    payloads: dict[int, memoryview] = {}
+    rest: list[bytes] = []
+    payloads: dict[int, slice] = {}
     elements = 0
     try:
-        for number, whole, content in _fields(memoryview(message)):
+        for number, whole, content in _fields(message, slice(0, len(message))):
             if number != outer or content is None:
-                rest.append(whole)
+                rest.append(message[whole])
                 continue
             kept = []
-            for inner_number, inner_whole, payload in _fields(content):
+            for inner_number, inner_whole, payload in _fields(message, content):
                 if inner_number == inner and payload is not None:
                     payloads[elements] = payload
                 else:
-                    kept.append(inner_whole)
+                    kept.append(message[inner_whole])
             rest += [field_prefix(outer, sum(map(len, kept))), *kept]
             elements += 1
     except _UnusualMessageError:
@@ -66,32 +64,31 @@ def detach_payloads(message: bytes, outer: int, inner: int) -> tuple[bytes, dict
     return b"".join(rest), payloads
 
 
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview | None]]:
-    """Each field's number, all its bytes, and its content if it is length-delimited."""
-    end = 0
+def _fields(message: bytes, span: slice) -> Iterator[tuple[int, slice, slice | None]]:
+    """Each field's number, its whole span, and that of its content if it is length-delimited."""
+    end = span.start
     for _ in range(_MOST_FIELDS):
-        if end == len(message):
+        if end == span.stop:
             return
         start = end
         tag, end = _read_varint(message, start)
         content = None
         if tag & 7 == _DELIMITED:
             size, end = _read_varint(message, end)
-            content = message[end : end + size]
-            end += size
+            content = slice(end, end := end + size)
         elif tag & 7 == _VARINT:
             _, end = _read_varint(message, end)
         elif tag & 7 in (_FIXED64, _FIXED32):
             end += 8 if tag & 7 == _FIXED64 else 4
         else:
             break
-        if end > len(message):
+        if end > span.stop:
             break
-        yield tag >> 3, message[start:end], content
+        yield tag >> 3, slice(start, end), content
     raise _UnusualMessageError
 
 
-def _read_varint(message: memoryview, position: int) -> tuple[int, int]:
+def _read_varint(message: bytes, position: int) -> tuple[int, int]:
     value = 0
     for index, byte in enumerate(message[position : position + 10]):
         value |= (byte & 0x7F) << 7 * index

@@ -11,29 +11,40 @@ from lodserve_proto.errors import TooLargeError
 from lodserve_proto.wording import byte_size
 
 
-class Reply:
-    """The bytes of `pieces`, with a writable gap in `arrays` for each Output among them.
+class Layout:
+    """A message made of `pieces`: bytes, or a named gap that is as large as an Output."""
 
-    Every gap must be filled before `message` is sent, or it would leak old memory.
-    """
-
-    def __init__(self, pieces: Sequence[bytes | Output], limit: int) -> None:
-        sizes = [len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces]
-        if sum(sizes) > limit:
+    def __init__(self, pieces: Sequence[bytes | tuple[str, Output]], limit: int) -> None:
+        self.fixed: list[tuple[slice, bytes]] = []
+        self.gaps: dict[str, tuple[slice, Output]] = {}
+        end = 0
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                self.fixed.append((slice(end, end := end + len(piece)), piece))
+            else:
+                name, output = piece
+                self.gaps[name] = (slice(end, end := end + output.nbytes), output)
+        if end > limit:
             raise TooLargeError(
-                f"the reply would take {byte_size(sum(sizes))}, "
+                f"the reply would take {byte_size(end)}, "
                 f"but --max-message-size is {byte_size(limit)}"
             )
-        blank = BlankBytes(sum(sizes))
+        self.size = end
+
+
+class Reply:
+    """Every gap must be filled before `message` is sent, or it would leak old memory."""
+
+    def __init__(self, layout: Layout) -> None:
+        blank = BlankBytes(layout.size)
+        self.layout = layout
         self.message = blank.bytes
         self.view = memoryview(blank)
-        self.arrays: list[Array] = []
-        start = 0
-        for piece, size in zip(pieces, sizes, strict=True):
-            if isinstance(piece, bytes):
-                self.view[start : start + size] = piece
-            else:
-                self.arrays.append(
-                    np.ndarray(piece.shape, NUMPY_DTYPES[piece.dtype], self.view, start)
-                )
-            start += size
+        for span, piece in layout.fixed:
+            self.view[span] = piece
+
+    def gaps(self) -> dict[str, Array]:
+        return {
+            name: np.ndarray(output.shape, NUMPY_DTYPES[output.dtype], self.view, span.start)
+            for name, (span, output) in self.layout.gaps.items()
+        }

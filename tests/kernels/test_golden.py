@@ -4,8 +4,9 @@ import pytest
 
 from lodserve_kernels import Tensor, run
 from lodserve_kernels.registry import OPERATORS
+from lodserve_proto.tensor import as_tensors
 from support.golden import CASES, load_case
-from support.memory import guarded, unaligned
+from support.memory import guarded, unaligned, unreadable
 
 pytestmark = pytest.mark.usefixtures("every_isa")
 
@@ -34,3 +35,15 @@ def test_example_gives_what_the_operator_declares(name):
         declared = signature.outputs[slot]
         assert tensor.data.dtype.name in declared.dtypes
         assert declared.rank[0] <= tensor.data.ndim <= declared.rank[1]
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_planning_reads_only_the_inputs_that_steer_it(name):
+    """The server reuses a plan for new values of the others. Reading one crashes this test."""
+    operator = OPERATORS[name]
+    example = operator.signature.example
+    arguments = operator.signature.check(as_tensors(example.inputs), example.attrs)
+    for slot in operator.signature.inputs.values():
+        if arguments[slot.name] is not None and not slot.steers_plan:
+            arguments[slot.name] = moved(arguments[slot.name], unreadable)
+    assert operator.planner(**arguments).outputs

@@ -20,6 +20,12 @@ def guarded(array, *, at_end=True):
     return _copy_into(memory[page + span - array.nbytes if at_end else page :], array)
 
 
+def unreadable(array):
+    """An array of the same shape and dtype, any read of which crashes."""
+    memory = mmap.mmap(-1, array.nbytes + 1, prot=_PROT_NONE)
+    return np.ndarray(array.shape, array.dtype, memory)
+
+
 def unaligned(array):
     """A copy at an odd address."""
     return _copy_into(np.empty(array.nbytes + 1, np.uint8)[1:], array)

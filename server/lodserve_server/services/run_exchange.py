@@ -9,21 +9,20 @@ from lodserve_proto.dtypes import TEXT, Array, dtype_name
 from lodserve_proto.payload import pack_text
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse
-from lodserve_server.reply import Reply
+from lodserve_server.reply import Layout, Reply
 
 _BLANK_TIMINGS = bytes(codec.TIMINGS_SIZE)
 
 
 class RunExchange:
     def __init__(self, message: bytes, max_reply_size: int) -> None:
-        self.size = len(message)
-        self._message = message
+        self.message = message
         self._max_reply_size = max_reply_size
         self._reserved = False
 
     def target_name(self) -> str:
         self._request, self._payloads = codec.parse_in_place(
-            RunRequest, self._message, codec.INPUTS_FIELD
+            RunRequest, self.message, codec.INPUTS_FIELD
         )
         return self._request.target
 
@@ -44,7 +43,7 @@ class RunExchange:
         if self._request.value_lists:
             tensors = [codec.encode_as_values(name, tensor) for name, tensor in outputs.items()]
             message = RunResponse(outputs=tensors).SerializeToString()
-            self._reply = Reply([message, _BLANK_TIMINGS], self._max_reply_size)
+            self.reply = Reply(Layout([message, _BLANK_TIMINGS], self._max_reply_size))
             return
         specs = {
             name: Output(t.data.shape, dtype_name(t.data), t.lod) for name, t in outputs.items()
@@ -53,22 +52,25 @@ class RunExchange:
         for name, gap in self._lay_out(specs, texts).items():
             gap[...] = outputs[name].data
 
+    def raw_inputs(self) -> Mapping[str, slice]:
+        inputs = self._request.inputs
+        return {inputs[index].name: span for index, span in codec.raw_spans(self.message).items()}
+
     def seal(self, timings: codec.Timings) -> bytes:
-        codec.write_timings(self._reply.view, timings)
-        return self._reply.message
+        codec.write_timings(self.reply.view, timings)
+        return self.reply.message
 
     def _lay_out(
         self, outputs: Mapping[str, Output], texts: Mapping[str, bytes]
     ) -> dict[str, Array]:
-        pieces: list[bytes | Output] = []
+        pieces: list[bytes | tuple[str, Output]] = []
         position = 0
         for name, output in outputs.items():
             size = len(texts[name]) if name in texts else output.nbytes
             prefix = codec.tensor_prefix(
                 codec.OUTPUTS_FIELD, position, name, output.dtype, output.shape, output.lod, size
             )
-            pieces += [prefix, texts.get(name, output)]
+            pieces += [prefix, texts.get(name, (name, output))]
             position += len(prefix) + size
-        self._reply = Reply([*pieces, _BLANK_TIMINGS], self._max_reply_size)
-        numeric = [name for name in outputs if name not in texts]
-        return dict(zip(numeric, self._reply.arrays, strict=True))
+        self.reply = Reply(Layout([*pieces, _BLANK_TIMINGS], self._max_reply_size))
+        return self.reply.gaps()

@@ -1,0 +1,42 @@
+"""From a request to a job: decode, check, and find room for the outputs."""
+
+from collections.abc import Mapping, Sequence
+from time import perf_counter
+from typing import TypeVar
+
+from lodserve_kernels.plan import Target
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_server.exchange import Exchange
+
+_Value = TypeVar("_Value")
+
+
+class Preparation:
+    def __init__(self, target: Target, exchange: Exchange, max_output_size: int) -> None:
+        self.target = target
+        self.exchange = exchange
+        self.inputs, attrs, self._wanted = exchange.decode()
+        target.signature.check_outputs(self._wanted)
+        plan = self.plan = target.plan(self.inputs, attrs)
+        plan.check_size(max_output_size)
+        self.checked_at = perf_counter()
+
+        reserved = {} if plan.finish else exchange.reserve(_select(plan.outputs, self._wanted))
+        self.fills_reply = 0 < len(reserved) == len(plan.outputs)
+        self._buffers = [
+            reserved[name] if name in reserved else output.allocate()
+            for name, output in plan.outputs.items()
+        ]
+        self.args = (*self._buffers, *plan.args)
+
+    def encode(self) -> None:
+        """Once the job has run."""
+        if not self.fills_reply:
+            self.exchange.encode(_select(self.plan.results(self._buffers), self._wanted))
+
+
+def _select(outputs: Mapping[str, _Value], wanted: Sequence[str]) -> Mapping[str, _Value]:
+    for name in wanted:
+        if name not in outputs:
+            raise InvalidArgumentError(f"this call does not give the output {name}")
+    return {name: outputs[name] for name in wanted} if wanted else outputs
