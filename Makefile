@@ -34,6 +34,10 @@ check-install: $(VENV)/.group-build ## Install in every supported way, outside t
 check-monitoring: build $(VENV)/.group-test ## Check the metrics, alerts and dashboard on a real Prometheus
 	$(BIN)/pytest tests/deploy/test_monitoring.py $(ARGS)
 
+.PHONY: check-deploy
+check-deploy: build $(VENV)/.group-test ## Validate deploy/, and fail servers behind HAProxy
+	VENV=$(VENV) .ci/$@ $(ARGS)
+
 lint: build $(VENV)/.group-lint ## Check format, types and imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

@@ -71,7 +71,7 @@ class BaseClient:
 
         gRPC gives up its retries at a reply's first byte, and a server may die before the last.
         """
-        if self._closed or error.code().name not in _channel.RETRIED_CODES:
+        if self._closed or _code(error) not in _channel.RETRIED_CODES:
             raise error
         if options["timeout"] is None:
             return options
@@ -80,7 +80,7 @@ class BaseClient:
     def _translate(self, error: grpc.RpcError) -> errors.LodserveError:
         trailers: Any = error.trailing_metadata() or ()
         reason = next((value for key, value in trailers if key == errors.REASON_KEY), "")
-        code, details = error.code().name, error.details() or ""
+        code, details = _code(error), error.details() or ""
         kind = _ERRORS.get((code, reason)) or _ERRORS.get((code, ""))
         if kind is None:
             return errors.InternalError(f"{self._address} answered {code}: {details}")
@@ -89,6 +89,14 @@ class BaseClient:
         if kind is errors.TooLargeError and not reason:
             return kind(f"{details}; the server's --max-message-size sets the limit")
         return kind(details)
+
+
+def _code(error: grpc.RpcError) -> str:
+    code, details = error.code().name, error.details() or ""
+    # A proxy whose server dies ends the reply with no status, and gRPC makes one up.
+    if code in ("UNKNOWN", "INTERNAL") and details.startswith(("Stream removed", "Received RST")):
+        return errors.UnavailableError.code
+    return code
 
 
 def is_not_serving(error: errors.UnavailableError) -> bool:

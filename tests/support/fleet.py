@@ -1,6 +1,7 @@
 """Several real servers, and a checked load to put on them."""
 
 import asyncio
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -72,3 +73,11 @@ def kill_one_and_restart_another(address, servers):
         with Server("--port", restarted.address.rpartition(":")[2]) as again:
             wait_for_calls(again, steady)
         wait_for_calls(steady)
+
+
+def silence_one(address, servers):
+    """A frozen process, like a box without power, neither answers nor hangs up."""
+    with load(address):
+        wait_for_calls(*servers)
+        servers[0].process.send_signal(signal.SIGSTOP)
+        wait_for_calls(*servers[1:])

@@ -1,0 +1,7 @@
+# For a Prometheus in the cluster. The headless Service lists the pods, so it needs no API access.
+scrape_configs:
+  - job_name: lodserve
+    dns_sd_configs:
+      - names: [lodserve.lodserve.svc.cluster.local]
+        type: A
+        port: 8002

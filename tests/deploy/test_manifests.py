@@ -1,0 +1,95 @@
+"""Each file passes its real validator, and the same file with a typo does not."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lodserve_server.settings import Settings
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+
+
+@pytest.fixture
+def deploy(tmp_path):
+    """A copy to spoil."""
+    return Path(shutil.copytree(DEPLOY, tmp_path / "deploy"))
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise ValueError(done.stdout + done.stderr)
+    return done.stdout
+
+
+def accepts_but_not_with_typo(validate, file, word, typo):
+    validate()
+    file.write_text(file.read_text().replace(word, typo))
+    with pytest.raises(ValueError, match=typo):
+        validate()
+
+
+@pytest.mark.parametrize(
+    ("folder", "file", "word", "typo"),
+    [
+        ("base", "daemonset.yaml", "readinessProbe", "readynessProbe"),
+        ("with-pipelines", "kustomization.yaml", "patches", "pathces"),
+    ],
+)
+def test_kubernetes(deploy, folder, file, word, typo):
+    folder, built = deploy / "kubernetes" / folder, deploy / "built.yaml"
+
+    def validate():
+        built.write_text(run("kustomize", "build", folder))
+        run(sys.executable, "-m", "kubernetes_validate", "--strict", built)
+
+    accepts_but_not_with_typo(validate, folder / file, word, typo)
+
+
+def test_the_scrape_configuration(deploy):
+    file = deploy / "kubernetes/prometheus.yml"
+    accepts_but_not_with_typo(
+        lambda: run("promtool", "check", "config", file), file, "job_name", "job_nmae"
+    )
+
+
+def test_compose(deploy):
+    file = deploy / "compose.yaml"
+    accepts_but_not_with_typo(
+        lambda: run("docker-compose", "-f", file, "config", "--quiet"), file, "ports", "prots"
+    )
+
+
+def test_systemd(deploy):
+    unit = deploy / "systemd/lodserve.service"
+    # It also checks that the program exists.
+    unit.write_text(unit.read_text().replace("/opt/lodserve", sys.prefix))
+    accepts_but_not_with_typo(
+        lambda: run("systemd-analyze", "verify", "--recursive-errors=no", unit),
+        unit,
+        "ProtectHome",
+        "ProtectHoem",
+    )
+
+
+def test_systemd_rates_the_unit_as_hardened(deploy):
+    unit = deploy / "systemd/lodserve.service"
+    command = ["systemd-analyze", "security", "--offline=yes", "--threshold=15", unit]
+    run(*command)
+    unit.write_text(unit.read_text().replace("CapabilityBoundingSet=\n", ""))
+    with pytest.raises(ValueError, match="exposure level"):
+        run(*command)
+
+
+@pytest.mark.parametrize(
+    ("file", "key"),
+    [
+        ("kubernetes/base/daemonset.yaml", "terminationGracePeriodSeconds: "),
+        ("systemd/lodserve.service", "TimeoutStopSec="),
+    ],
+)
+def test_a_stop_outlasts_the_servers_grace(file, key):
+    assert float((DEPLOY / file).read_text().split(key)[1].split()[0]) > Settings().grace
