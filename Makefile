@@ -38,6 +38,10 @@ check-monitoring: build $(VENV)/.group-test ## Check the metrics, alerts and das
 check-deploy: build $(VENV)/.group-test ## Validate deploy/, and fail servers behind HAProxy
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
+.PHONY: check-image
+check-image: build $(VENV)/.group-test ## Build and run the container images; needs root
+	VENV=$(VENV) .ci/$@ $(ARGS)
+
 lint: build $(VENV)/.group-lint ## Check format, types and imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

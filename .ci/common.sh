@@ -59,6 +59,31 @@ print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], se
   once "$dependencies" pip install --no-warn-conflicts --target "$dependencies" "${list[@]}" "$@"
 }
 
+python_version() { "$python" -c 'import sysconfig; print(sysconfig.get_python_version())'; }
+
+# bootstrap TARGET MMDEBSTRAP_FLAGS...: the Debian release that has our version of Python.
+bootstrap() {
+  need mmdebstrap mmdebstrap
+  local -A releases=([3.11]=bookworm [3.13]=trixie)
+  local version
+  version=$(python_version)
+  mmdebstrap --quiet "${@:2}" \
+    "${releases[$version]:?Debian has no Python $version: use one of ${!releases[*]}}" "$1"
+}
+
+# install_arm_sysroot: sets $sysroot to a cached folder with Python and its headers for arm64.
+install_arm_sysroot() {
+  local name
+  name=python$(python_version)
+  sysroot=$cache/sysroot-arm64-$(python_version)
+  make_sysroot() {
+    bootstrap "$sysroot" --variant=extract --arch=arm64 --include="$name,lib$name-dev,libstdc++6"
+    # Compiling the standard library under emulation would slow the first run.
+    "$python" -m compileall -q "$sysroot/usr/lib/$name"
+  }
+  once "$sysroot" make_sysroot
+}
+
 # make_environment FOLDER PACKAGES: an empty virtual environment that also sees a folder of packages.
 make_environment() {
   "$python" -m venv --clear --without-pip "$1"
@@ -68,5 +93,6 @@ make_environment() {
 # build_wheel FOLDER PIP_FLAGS...: an incremental build that leaves one wheel in FOLDER/dist.
 build_wheel() {
   rm -rf "$1/dist"
-  pip wheel --no-deps --no-build-isolation -Cbuild-dir="$1/cmake" --wheel-dir "$1/dist" "${@:2}" .
+  # Two levels deep, like the image's build folder, so that the two share ccache's results.
+  pip wheel --no-deps --no-build-isolation -Cbuild-dir="$1-cmake" --wheel-dir "$1/dist" "${@:2}" .
 }

@@ -1,0 +1,216 @@
+"""Tests of the images that check-image has built."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+import tomllib
+from importlib.metadata import distributions
+from pathlib import Path
+
+import numpy as np
+import pytest
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[1]
+ARCHITECTURES = os.environ["ARCHITECTURES"].split()  # This machine's comes first.
+MOST_ADDED_MB = {"default": 220, "slim": 120}
+SERVER_IP, CLIENT_IP = "192.0.2.1", "192.0.2.2"
+LOCKED_DOWN = ["--read-only", "--read-only-tmpfs=false", "--cap-drop=all"]
+LOCKED_DOWN += ["--security-opt=no-new-privileges", "--pull=never"]
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def inspect(name):
+    return json.loads(run("podman", "inspect", name))[0]
+
+
+class Image:
+    def __init__(self, target, architecture, folder):
+        self.target, self.architecture = target, architecture
+        self.name = f"localhost/lodserve:{target}-{architecture}"
+        self.emulated = architecture != ARCHITECTURES[0]
+        self.flags, self.python = LOCKED_DOWN, ["python3"]
+        if self.emulated:
+            # ONNX Runtime crashes on the host's cpuinfo, which qemu passes through.
+            (folder / "cpuinfo").write_text(
+                "".join(
+                    f"processor\t: {cpu}\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\n"
+                    "CPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: 0xd03\n"
+                    "CPU revision\t: 4\n\n"
+                    for cpu in range(os.cpu_count())
+                )
+            )
+            self.flags = [
+                *LOCKED_DOWN,
+                f"--volume={shutil.which('qemu-aarch64-static')}:/qemu:ro",
+                f"--volume={folder}/cpuinfo:/proc/cpuinfo:ro",
+            ]
+            # A Cortex-A53 has no instruction after ARMv8.0.
+            self.python = [
+                "/qemu",
+                "-cpu",
+                "cortex-a53",
+                f"/usr/bin/python3.{sys.version_info.minor}",
+            ]
+
+    def run_python(self, code):
+        flags = [*self.flags, "--network=none", "--entrypoint=", "--rm"]
+        return run("podman", "run", *flags, self.name, *self.python, "-c", code)
+
+    def serve(self, *flags):
+        command = [self.name]
+        if self.emulated:
+            command = [
+                "--entrypoint=",
+                self.name,
+                *self.python,
+                "/opt/lodserve/bin/lodserve",
+                "serve",
+            ]
+        return run("podman", "run", "--detach", *self.flags, *flags, *command)
+
+
+@pytest.fixture(params=[f"{t}-{a}" for a in ARCHITECTURES for t in MOST_ADDED_MB])
+def image(request, tmp_path):
+    return Image(*request.param.split("-"), tmp_path)
+
+
+@pytest.fixture
+def root(image):
+    yield Path(run("podman", "image", "mount", image.name))
+    run("podman", "image", "unmount", image.name)
+
+
+@pytest.fixture
+def network():
+    """Two namespaces and a cable. As with `docker run -p`, no call arrives by loopback."""
+    server, client = names = [f"lodserve-{side}-{os.getpid()}" for side in ("server", "client")]
+    try:
+        for name in names:
+            run("ip", "netns", "add", name)
+        run(
+            "ip",
+            "-n",
+            server,
+            "link",
+            "add",
+            "eth0",
+            "type",
+            "veth",
+            "peer",
+            "eth0",
+            "netns",
+            client,
+        )
+        for name, address in zip(names, (SERVER_IP, CLIENT_IP), strict=True):
+            run("ip", "-n", name, "address", "add", f"{address}/24", "dev", "eth0")
+            for device in ("lo", "eth0"):
+                run("ip", "-n", name, "link", "set", device, "up")
+        yield server, client
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def test_size_and_settings(image):
+    details = inspect(image.name)
+    added = (details["Size"] - inspect(f"localhost/base:{image.architecture}")["Size"]) / 1e6
+    print(f"\n{image.name} adds {added:.0f} MB")
+    assert added <= MOST_ADDED_MB[image.target]
+    assert details["Architecture"] == image.architecture
+    assert set(details["Config"]["ExposedPorts"]) == {"8001/tcp", "8002/tcp"}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert details["Labels"]["org.opencontainers.image.version"] == project["version"]
+
+
+def test_contents(image, root):
+    assert not list((root / "pipelines").iterdir())
+    assert not [*root.glob("usr/bin/*g++*"), *root.glob("usr/bin/*gcc*")]
+    installed = {
+        f"{canonicalize_name(package.name)}=={package.version}"
+        for package in distributions(path=[str(root / "opt/lodserve/lib")])
+        if package.name != "lodserve"
+    }
+    assert installed <= set((ROOT / "deploy/image/constraints.txt").read_text().split("\n"))
+    assert any(name.startswith("onnxruntime") for name in installed) == (image.target == "default")
+
+
+@pytest.mark.parametrize("image", ["default-arm64"], indirect=True)
+def test_our_libraries_load_on_64k_pages_and_so_on_smaller_ones(root):
+    libraries = list(root.glob("opt/lodserve/lib/lodserve*/**/*.so"))
+    assert len(libraries) >= 3
+    for library in libraries:
+        headers = run("readelf", "--wide", "--file-header", "--program-headers", library)
+        assert "AArch64" in headers
+        segments = [line.split() for line in headers.splitlines() if line.split()[:1] == ["LOAD"]]
+        assert segments
+        for _, offset, address, *_, alignment in segments:
+            assert int(alignment, 16) % 65536 == 0, library
+            assert (int(address, 16) - int(offset, 16)) % 65536 == 0, library
+
+
+@pytest.mark.parametrize("image", [f"default-{a}" for a in ARCHITECTURES], indirect=True)
+def test_the_models_extra_works_and_nothing_lacks_bytecode(image):
+    image.run_python("""
+import io, os, sys, numpy, onnxruntime, onnxruntime.datasets, PIL.Image, lodserve_server.server
+
+model = onnxruntime.InferenceSession(onnxruntime.datasets.get_example("sigmoid.onnx"))
+assert numpy.allclose(model.run(None, {"x": numpy.zeros((3, 4, 5), "f")})[0], 0.5)
+PIL.Image.new("RGB", (8, 4)).save(jpeg := io.BytesIO(), "JPEG")
+assert numpy.asarray(PIL.Image.open(jpeg)).shape == (4, 8, 3)
+
+cached = [getattr(module.__spec__, "cached", None) for module in list(sys.modules.values())
+          if getattr(module, "__spec__", None)]
+missing = [path for path in cached if path and not os.path.exists(path)]
+# The one module named after the machine is not in a cross build's bytecode.
+assert not [path for path in missing if "_sysconfigdata" not in path], missing
+""")
+
+
+CALL = """
+import sys, urllib.request
+from lodserve import Client, Tensor
+
+with Client(sys.argv[1]) as client:
+    out = client.run("sequence_softmax", {"X": Tensor([1.0, 2.0, 5.0], lod=[[0, 2, 3]])})
+assert b"lodserve_requests_total" in urllib.request.urlopen(sys.argv[2], timeout=30).read()
+print(out["Out"].data.ravel().tolist())
+"""
+
+
+def test_serves_on_one_cpu_and_stops(image, network):
+    cpu = max(os.sched_getaffinity(0))
+    port = 8001 if image.target == "default" else 9001
+    flags = [f"--network=ns:/run/netns/{network[0]}", f"--cpuset-cpus={cpu}"]
+    container = image.serve(*flags, *([] if port == 8001 else [f"--env=LODSERVE_PORT={port}"]))
+
+    def logs():
+        return subprocess.getoutput(f"podman logs {container}")
+
+    while "Try: " not in logs():
+        assert inspect(container)["State"]["Running"], logs()
+        time.sleep(0.5)
+
+    client = ["ip", "netns", "exec", network[1], "env", "no_proxy=*", sys.executable, "-c", CALL]
+    reply = run(*client, f"{SERVER_IP}:{port}", f"http://{SERVER_IP}:8002/metrics")
+    np.testing.assert_allclose(json.loads(reply), [1 / (1 + np.e), np.e / (1 + np.e), 1], rtol=1e-6)
+
+    threads = Path(f"/proc/{inspect(container)['State']['Pid']}/task").glob("*/status")
+    statuses = [dict(re.findall(r"(\w+):\t(.*)", path.read_text())) for path in threads]
+    workers = [status for status in statuses if status["Name"].startswith("lodserve-w")]
+    assert [worker["Cpus_allowed_list"] for worker in workers] == [str(cpu)]
+    assert workers[0]["Uid"].split() == ["10001"] * 4
+
+    if not image.emulated:
+        run("podman", "healthcheck", "run", container)
+    run("podman", "stop", "--time=30", container)
+    assert inspect(container)["State"]["ExitCode"] == 0, logs()
