@@ -28,4 +28,4 @@ def run(
         plan.check_size(_MAX_OUTPUT_BYTES)
         return plan.run_here()
     except LodserveError as error:
-        raise error.within(name) from None
+        raise error.within(operator.signature.name) from None

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 
 from lodserve_kernels import ops
 from lodserve_kernels.declaration import DECLARED, Operator
@@ -13,9 +14,12 @@ for _module in pkgutil.iter_modules(ops.__path__):
 
 OPERATORS = dict(sorted(DECLARED.items()))
 
+# An operator also answers to its name without Paddle's version: top_k is top_k_v2.
+BY_ANY_NAME = {re.sub(r"(_v2|3)$", "", name): op for name, op in OPERATORS.items()} | OPERATORS
+
 
 def find_operator(name: str) -> Operator:
-    operator = OPERATORS.get(name)
+    operator = BY_ANY_NAME.get(name) if isinstance(name, str) else None
     if operator is None:
         raise NotFoundError(unknown_name("operator", name, OPERATORS))
     return operator
