@@ -12,7 +12,7 @@ INTRODUCTION = """\
 
 <!-- Written by `make docs` from the declarations. -->
 
-Names and defaults are PaddlePaddle's wherever it has the operator, and a name also works without its
+Names and defaults are PaddlePaddle's wherever it has the operator. A name also works without its
 version suffix: `top_k` is `top_k_v2`. An input of another numeric type is
 [converted](client.md#what-a-call-takes). `lodserve ops NAME` prints the same in a terminal.
 """
