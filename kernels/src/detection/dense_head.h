@@ -1,0 +1,64 @@
+// What the decoders of a detector's raw output share. A head has one prediction for each cell.
+#pragma once
+
+#include "detection/box_lanes.h"
+#include "kernel.h"
+
+namespace lodserve::simd {
+
+// Cells at a time: whole cache lines of each class's scores, from rows that still fit in L1.
+constexpr int kRun = 64;
+
+// Calls `body(plane, first, count)` on runs that cover each plane's cells.
+template <class Body>
+void for_each_run(Context& context, int64_t planes, int64_t cells, int64_t channels,
+                  const Body& body) {
+  if (planes == 0 || cells == 0) return;
+  const int64_t runs = divide_up(cells, kRun);
+  const int64_t cost = std::min<int64_t>(cells, kRun) * channels;
+  parallel_for(context, planes * runs, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t run = begin; run < end; ++run) {
+      const int64_t first = run % runs * kRun;
+      body(run / runs, first, int(std::min<int64_t>(kRun, cells - first)));
+    }
+  });
+}
+
+// The columns and rows of kLanes cells, from cell `first` of a grid that is `width` wide.
+inline Vectors<2> cell_positions(int64_t first, int64_t width) {
+  const F32 along = float(first % width) + __builtin_convertvector(lane_indices(), F32);
+  const I32 whole_rows = __builtin_convertvector((along + 0.5f) / float(width), I32);
+  const F32 wraps = __builtin_convertvector(whole_rows, F32);
+  return {along - wraps * float(width), float(first / width) + wraps};
+}
+
+// to[column][row] = from[row][column], times factors[row] if there are any.
+inline void copy_transposed(float* to, int64_t to_stride, In<float> from, int64_t from_stride,
+                            int rows, int64_t columns, In<float> factors = {}) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    for (int row = 0; row < rows; row += kLanes) {
+      const auto copy_tile = [&](auto height, auto width) {
+        const In<float> source = from + (row * from_stride + column);
+        const auto tile = transpose(each<kLanes>([&](int i) {
+          return i < height ? load_lanes(source + i * from_stride, width) : F32{};
+        }));
+        const F32 factor = factors ? load_lanes(factors + row, height) : splat(1);
+        unrolled<kLanes>([&](int i) {
+          if (i >= width) return;
+          float* target = to + (column + i) * to_stride + row;
+          // The hardware cannot follow this many streams of stores.
+          prefetch<1>(In<float>(target) + kRun);
+          store_lanes(target, height, tile[i] * factor);
+        });
+      };
+      constexpr std::integral_constant<int, kLanes> kWhole;
+      if (rows - row >= kLanes && columns - column >= kLanes) {
+        copy_tile(kWhole, kWhole);
+      } else {
+        copy_tile(lanes_for(rows - row), lanes_for(columns - column));
+      }
+    }
+  }
+}
+
+}  // namespace lodserve::simd

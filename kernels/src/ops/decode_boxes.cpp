@@ -1,0 +1,240 @@
+// Decoders of dense heads. All but yolo_box give boxes [N, M, 4] and scores [N, C, M].
+#include "detection/dense_head.h"
+#include "simd/math.h"
+
+namespace lodserve {
+namespace {
+
+using namespace simd;
+
+// The grid of one stride, and where its cells begin among those of all strides.
+struct Level {
+  size_t index;
+  int64_t start, cells, width;
+  float stride;
+};
+
+// `grids` holds a (stride, height, width) for each level.
+template <class Body>
+void for_each_level(Ints grids, const Body& body) {
+  int64_t start = 0;
+  for (size_t at = 0; at < grids.size(); at += 3) {
+    const int64_t cells = grids[at + 1] * grids[at + 2];
+    body(Level{at / 3, start, cells, grids[at + 2], float(grids[at])});
+    start += cells;
+  }
+}
+
+Quad load_planes(In<float> first, int64_t stride, int count) {
+  return each<4>([&](int i) { return load_lanes(first + i * stride, count); });
+}
+
+// Rows of (box, objectness, classes). `decode(quad, cell)` gives the corners.
+template <class Decode>
+void decode_rows(Context& context, float* boxes, float* scores, In<float> x, Ints shape,
+                 const Level& level, const Decode& decode) {
+  const int64_t total = shape[1], channels = shape[2], classes = channels - 5;
+  for_each_run(context, shape[0], level.cells, channels,
+               [&](int64_t image, int64_t first, int count) {
+                 const int64_t cell = level.start + first, row = image * total + cell;
+                 float head[5][kRun];
+                 copy_transposed(head[0], kRun, x + row * channels, channels, count, 5);
+                 for (int at = 0; at < count; at += kLanes) {
+                   const int lanes = lanes_for(count - at);
+                   const Quad raw = load_planes(head[0] + at, kRun, lanes);
+                   store_boxes(boxes + 4 * (row + at), lanes, decode(raw, first + at));
+                 }
+                 copy_transposed(scores + image * classes * total + cell, total,
+                                 x + (row * channels + 5), channels, count, classes, head[4]);
+               });
+}
+
+void decode_yolov5(Context& context, float* boxes, float* scores, In<float> x, Ints shape) {
+  decode_rows(context, boxes, scores, x, shape, Level{0, 0, shape[1], 1, 1},
+              [](const Quad& raw, int64_t) { return corners(raw[0], raw[1], raw[2], raw[3]); });
+}
+
+void decode_yolox(Context& context, float* boxes, float* scores, In<float> x, Ints shape,
+                  Ints grids) {
+  for_each_level(grids, [&](const Level& level) {
+    decode_rows(context, boxes, scores, x, shape, level, [&](const Quad& raw, int64_t cell) {
+      const auto [column, row] = cell_positions(cell, level.width);
+      return corners((column + raw[0]) * level.stride, (row + raw[1]) * level.stride,
+                     exp(raw[2]) * level.stride, exp(raw[3]) * level.stride);
+    });
+  });
+}
+
+void decode_yolov8(Context& context, float* boxes, float* scores, In<float> x, Ints shape) {
+  const int64_t images = shape[0], channels = shape[1], cells = shape[2], classes = channels - 4;
+  if (cells == 0) return;
+  for_each_run(context, images, cells, 4, [&](int64_t image, int64_t first, int count) {
+    for (int64_t cell = first; cell < first + count; cell += kLanes) {
+      const int lanes = lanes_for(cells - cell);
+      const Quad raw = load_planes(x + (image * channels * cells + cell), cells, lanes);
+      store_boxes(boxes + 4 * (image * cells + cell), lanes,
+                  corners(raw[0], raw[1], raw[2], raw[3]));
+    }
+  });
+  parallel_for(context, images * classes, cells, [&](int64_t plane, int64_t end) {
+    while (plane < end) {
+      const int64_t image = plane / classes, stop = std::min(end, (image + 1) * classes);
+      const In<float> from = x + (plane + 4 * (image + 1)) * cells;
+      std::memcpy(scores + plane * cells, from.address(), (stop - plane) * cells * sizeof(float));
+      plane = stop;
+    }
+  });
+}
+
+void decode_fastestdet(Context& context, float* boxes, float* scores, In<float> x, Ints shape,
+                       float input_height, float input_width) {
+  const int64_t channels = shape[1], classes = channels - 5, height = shape[2], width = shape[3];
+  const int64_t cells = height * width;
+  for_each_run(context, shape[0], cells, channels, [&](int64_t image, int64_t first, int count) {
+    const In<float> head = x + (image * channels * cells + first);
+    F32 log_objectness[kRun / kLanes];
+    for (int at = 0; at < count; at += kLanes) {
+      const int lanes = lanes_for(count - at);
+      log_objectness[at / kLanes] = 0.6f * log(load_lanes(head + at, lanes));
+      const Quad raw = load_planes(head + (cells + at), cells, lanes);
+      const auto [column, row] = cell_positions(first + at, width);
+      store_boxes(boxes + 4 * (image * cells + first + at), lanes,
+                  corners((column + tanh(raw[0])) * (input_width / float(width)),
+                          (row + tanh(raw[1])) * (input_height / float(height)),
+                          sigmoid(raw[2]) * input_width, sigmoid(raw[3]) * input_height));
+    }
+    for (int64_t label = 0; label < classes; ++label) {
+      float* to = scores + (image * classes + label) * cells + first;
+      for (int at = 0; at < count; at += kLanes) {
+        const int lanes = lanes_for(count - at);
+        const F32 probability = load_lanes(head + ((5 + label) * cells + at), lanes);
+        store_lanes(to + at, lanes, exp(0.4f * log(probability) + log_objectness[at / kLanes]));
+      }
+    }
+  });
+}
+
+// As in decode_distance_boxes.py.
+constexpr int kMaxBins = 64;
+
+// The mean bin of each side, weighted by the softmax of its logits: [4][bins][kLanes].
+Quad expected_bins(const float* logits, int bins) {
+  const auto logit = [&](int side, int bin) { return load(logits + (side * bins + bin) * kLanes); };
+  Quad top = splat_block(-std::numeric_limits<float>::infinity()), total{}, moment{};
+  for (int bin = 0; bin < bins; ++bin) {
+    top = each<4>([&](int side) { return max(logit(side, bin), top[side]); });
+  }
+  for (int bin = 0; bin < bins; ++bin) {
+    unrolled<4>([&](int side) {
+      const F32 weight = exp_nonpositive(logit(side, bin) - top[side]);
+      total[side] += weight;
+      moment[side] = fma(weight, splat(float(bin)), moment[side]);
+    });
+  }
+  return each<4>([&](int side) { return moment[side] / total[side]; });
+}
+
+void decode_distance_boxes(Context& context, float* boxes, float* scores, Inputs level_scores,
+                           Inputs level_logits, Ints scores_shape, int bins, Ints grids,
+                           float cell_offset) {
+  const int64_t images = scores_shape[0], classes = scores_shape[1], total = scores_shape[2];
+  const bool joined = level_scores.size() == 1;
+  const int sides = 4 * bins;
+  for_each_level(grids, [&](const Level& level) {
+    const auto given = In<float>::at(level_scores[joined ? 0 : level.index].address());
+    const auto logits = In<float>::at(level_logits[joined ? 0 : level.index].address());
+    const auto decode = [&](int64_t image, int64_t first, int count) {
+      const int64_t cell = level.start + first;
+      const int64_t source = joined ? image * total + cell : image * level.cells + first;
+      for (int at = 0; at < count; at += kLanes) {
+        const int lanes = lanes_for(count - at);
+        float columns[4 * kMaxBins * kLanes];
+        if (lanes < kLanes) std::fill_n(columns, sides * kLanes, 0.f);
+        copy_transposed(columns, kLanes, logits + (source + at) * sides, sides, lanes, sides);
+        const Quad reach = expected_bins(columns, bins);
+        const Vectors<2> position = cell_positions(first + at, level.width);
+        store_boxes(boxes + 4 * (image * total + cell + at), lanes, each<4>([&](int side) {
+                      const F32 center = position[side % 2] + cell_offset;
+                      return (side < 2 ? center - reach[side] : center + reach[side]) *
+                             level.stride;
+                    }));
+      }
+      copy_transposed(scores + image * classes * total + cell, total, given + source * classes,
+                      classes, count, classes);
+    };
+    for_each_run(context, images, level.cells, classes + sides, decode);
+  });
+}
+
+// One row of scores for each of `lanes` cells, from a plane of logits for each class.
+void store_class_rows(float* rows, In<float> logits, int64_t cells, int64_t classes, int lanes,
+                      F32 confidence, I32 dropped) {
+  for (int64_t label = 0; label < classes; label += kLanes) {
+    const int count = lanes_for(classes - label);
+    float tile[kLanes][kLanes];
+    for (int i = 0; i < count; ++i) {
+      const F32 score = confidence * sigmoid(load_lanes(logits + (label + i) * cells, lanes));
+      store(tile[i], dropped ? F32{} : score);
+    }
+    copy_transposed(rows + label, classes, tile[0], kLanes, count, lanes);
+  }
+}
+
+void yolo_box(Context& context, float* boxes, float* scores, In<float> x, In<int32_t> image_sizes,
+              Ints shape, Ints anchors, int64_t classes, float threshold, float downsample,
+              bool clip, float scale, bool iou_aware, float iou_factor) {
+  const int64_t height = shape[2], width = shape[3], cells = height * width;
+  const int64_t per_image = std::ssize(anchors) / 2;
+  const auto decode = [&](int64_t plane, int64_t first, int count) {
+    const int64_t image = plane / per_image, anchor = plane % per_image;
+    const In<float> start = x + image * shape[1] * cells;
+    const In<float> head = start + (iou_aware * per_image + anchor * (5 + classes)) * cells;
+    const float image_height = image_sizes[2 * image], image_width = image_sizes[2 * image + 1];
+    const float step_x = image_width / float(width), step_y = image_height / float(height);
+
+    for (int64_t cell = first; cell < first + count; cell += kLanes) {
+      const int lanes = lanes_for(cells - cell);
+      float* box_rows = boxes + (plane * cells + cell) * 4;
+      float* score_rows = scores + (plane * cells + cell) * classes;
+
+      F32 confidence = sigmoid(load_lanes(head + (4 * cells + cell), lanes));
+      if (iou_aware) {
+        const F32 iou = sigmoid(load_lanes(start + (anchor * cells + cell), lanes));
+        confidence = pow(confidence, 1 - iou_factor) * pow(iou, iou_factor);
+      }
+      const I32 dropped = confidence < threshold;
+      if (bits(~dropped & (lane_indices() < lanes)) == 0) {
+        std::fill_n(box_rows, lanes * 4, 0.f);
+        std::fill_n(score_rows, lanes * classes, 0.f);
+        continue;
+      }
+
+      const Quad raw = load_planes(head + cell, cells, lanes);
+      const auto [column, row] = cell_positions(cell, width);
+      Quad box = corners((column + scale * sigmoid(raw[0]) - (scale - 1) / 2) * step_x,
+                         (row + scale * sigmoid(raw[1]) - (scale - 1) / 2) * step_y,
+                         exp(raw[2]) * (float(anchors[2 * anchor]) * step_x / downsample),
+                         exp(raw[3]) * (float(anchors[2 * anchor + 1]) * step_y / downsample));
+      if (clip) {
+        const F32 right = splat(image_width - 1), bottom = splat(image_height - 1);
+        box = {box[0] < 0 ? F32{} : box[0], box[1] < 0 ? F32{} : box[1],
+               box[2] > right ? right : box[2], box[3] > bottom ? bottom : box[3]};
+      }
+      store_boxes(box_rows, lanes, each<4>([&](int i) { return dropped ? F32{} : box[i]; }));
+      store_class_rows(score_rows, head + (5 * cells + cell), cells, classes, lanes, confidence,
+                       dropped);
+    }
+  };
+  for_each_run(context, shape[0] * per_image, cells, 5 + classes, decode);
+}
+
+}  // namespace
+
+LODSERVE_KERNEL(decode_yolov5);
+LODSERVE_KERNEL(decode_yolov8);
+LODSERVE_KERNEL(decode_yolox);
+LODSERVE_KERNEL(decode_fastestdet);
+LODSERVE_KERNEL(decode_distance_boxes);
+LODSERVE_KERNEL(yolo_box);
+
+}  // namespace lodserve
