@@ -1,0 +1,235 @@
+// Resizing. Both layouts are planes of rows of pixels: in NCHW a pixel has one channel.
+#include "kernel.h"
+#include "simd/row_gather.h"
+
+namespace lodserve {
+namespace {
+
+using simd::F32, simd::kLanes, simd::RowGather;
+
+struct Axis {
+  // Where output `index` reads, in float32: another precision can pick another pixel.
+  float position(int64_t index) const { return step * (static_cast<float>(index) + shift) - shift; }
+
+  double clamp(double at) const { return std::clamp<double>(at, 0, in - 1); }
+
+  int64_t nearest(int64_t index, double rounding) const {
+    return clamp(position(index) + rounding);
+  }
+
+  struct Pair {
+    int64_t low, high;
+    float weight;  // Of `high`.
+  };
+
+  Pair neighbours(int64_t index) const {
+    const double at = clamp(position(index));
+    const int64_t low = at;
+    return {low, std::min(low + 1, in - 1), static_cast<float>(at - low)};
+  }
+
+  int64_t in, out;
+  float step, shift;
+};
+
+struct Resize {
+  // `sizes` are the planes, the input's height and width, the output's, and a pixel's bytes.
+  Resize(Ints sizes, float step_y, float step_x, float shift)
+      : planes(sizes[0]),
+        y{sizes[1], sizes[3], step_y, shift},
+        x{sizes[2], sizes[4], step_x, shift},
+        pixel_bytes(sizes[5]) {}
+
+  // Deals with an empty output or an unchanged size, and tells whether it was one of them.
+  bool trivial(Context& context, void* out, const void* in) const {
+    if (planes == 0 || pixel_bytes == 0) return true;
+    if (y.in != y.out || x.in != x.out) return false;
+    const int64_t row = x.in * pixel_bytes;
+    parallel_for(context, planes * y.in, row / 4, [&](int64_t begin, int64_t end) {
+      std::memcpy(static_cast<std::byte*>(out) + begin * row,
+                  static_cast<const std::byte*>(in) + begin * row, (end - begin) * row);
+    });
+    return true;
+  }
+
+  // Gathers, for each word of an output row, that word of the input pixel `source(column)`.
+  template <class Word = uint32_t, int kCount = kLanes, class Source>
+  RowGather<Word, kCount> gather(const Source& source) const {
+    const int64_t words = pixel_bytes / sizeof(Word);
+    std::vector<int32_t> places(x.out * words);
+    for (int64_t column = 0; column < x.out; ++column) {
+      const int64_t first = source(column) * words;
+      for (int64_t word = 0; word < words; ++word) places[column * words + word] = first + word;
+    }
+    return {std::move(places), x.in * words};
+  }
+
+  int64_t planes;
+  Axis y, x;
+  int64_t pixel_bytes;
+};
+
+// Fills `bytes` bytes with make(0), make(1), ..., of which the last may be cut short.
+template <class Make>
+[[gnu::always_inline]] inline void fill(void* to, int64_t bytes, const Make& make) {
+  constexpr int64_t kSize = sizeof make(0);
+  std::byte* next = static_cast<std::byte*>(to);
+  for (int64_t index = 0; index < bytes / kSize; ++index, next += kSize) {
+    const auto value = make(index);
+    std::memcpy(next, &value, kSize);
+  }
+  if (bytes % kSize != 0) {
+    const auto value = make(bytes / kSize);
+    std::memcpy(next, &value, bytes % kSize);
+  }
+}
+
+inline F32 mix(F32 low, F32 high, F32 weight) {
+  return simd::fma(high, weight, low * (1 - weight));
+}
+
+void mix_rows(float* out, In<float> low, In<float> high, float weight, int64_t count) {
+  using simd::load, simd::load_first;
+  const F32 weights = simd::splat(weight);
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) {
+    simd::store(out + at, mix(load(low + at), load(high + at), weights));
+  }
+  if (const int rest = count - at) {
+    const F32 last = mix(load_first(low + at, rest, 0), load_first(high + at, rest, 0), weights);
+    simd::store_first(out + at, rest, last);
+  }
+}
+
+// Resizes one row.
+class Stretch {
+ public:
+  explicit Stretch(const Resize& resize)
+      : x_(resize.x), channels_(resize.pixel_bytes / sizeof(float)) {
+    if (channels_ >= kManyChannels) return;
+    lows_ = resize.gather([&](int64_t column) { return x_.neighbours(column).low; });
+    highs_ = resize.gather([&](int64_t column) { return x_.neighbours(column).high; });
+    weights_.resize(x_.out * channels_ + kLanes);
+    for (int64_t column = 0; column < x_.out; ++column) {
+      std::fill_n(&weights_[column * channels_], channels_, x_.neighbours(column).weight);
+    }
+  }
+
+  void operator()(float* out, In<float> row) const {
+    if (channels_ < kManyChannels) {
+      return fill(out, x_.out * channels_ * sizeof(float), [&](int64_t vector) {
+        return mix(F32(lows_(row.address(), vector)), F32(highs_(row.address(), vector)),
+                   simd::load(&weights_[vector * kLanes]));
+      });
+    }
+    for (int64_t column = 0; column < x_.out; ++column, out += channels_) {
+      const auto [low, high, weight] = x_.neighbours(column);
+      mix_rows(out, row + low * channels_, row + high * channels_, weight, channels_);
+    }
+  }
+
+ private:
+  static constexpr int kManyChannels = 16;
+
+  Axis x_;
+  int64_t channels_;
+  RowGather<> lows_{{}, 0}, highs_{{}, 0};
+  std::vector<float> weights_;
+};
+
+void bilinear_interp(Context& context, float* out, In<float> in, Ints sizes, float step_y,
+                     float step_x, bool half_pixel) {
+  const Resize resize(sizes, step_y, step_x, half_pixel ? 0.5f : 0.0f);
+  if (resize.trivial(context, out, in.address())) return;
+  const Axis y = resize.y;
+  const int64_t channels = resize.pixel_bytes / sizeof(float);
+  const int64_t in_row = resize.x.in * channels, out_row = resize.x.out * channels;
+  const Stretch stretch(resize);
+
+  // Stretching costs more than mixing, so it is done on the side that has fewer rows.
+  const auto mix_then_stretch = [&](int64_t begin, int64_t end) {
+    std::vector<float> mixed(in_row);
+    for (int64_t row = begin; row < end; ++row) {
+      const In<float> plane = in + row / y.out * y.in * in_row;
+      const auto [low, high, weight] = y.neighbours(row % y.out);
+      mix_rows(mixed.data(), plane + low * in_row, plane + high * in_row, weight, in_row);
+      stretch(out + row * out_row, mixed.data());
+    }
+  };
+  const auto stretch_then_mix = [&](int64_t begin, int64_t end) {
+    // The last even row and the last odd one, since a pair has at most one of each.
+    std::vector<float> kept(2 * out_row);
+    int64_t kept_rows[2] = {-1, -1};
+    const auto stretched = [&](int64_t row) {
+      float* values = &kept[row % 2 * out_row];
+      if (std::exchange(kept_rows[row % 2], row) != row) stretch(values, in + row * in_row);
+      return values;
+    };
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t first = row / y.out * y.in;
+      const auto [low, high, weight] = y.neighbours(row % y.out);
+      mix_rows(out + row * out_row, stretched(first + low), stretched(first + high), weight,
+               out_row);
+    }
+  };
+  // A part starts with no rows kept, so parts are made long.
+  const int64_t rows = resize.planes * y.out, cost = std::min(out_row, int64_t{1} << 12);
+  if (y.out < y.in && in_row <= 8 * out_row) {
+    parallel_for(context, rows, cost, mix_then_stretch);
+  } else {
+    parallel_for(context, rows, cost, stretch_then_mix);
+  }
+}
+
+void nearest_interp(Context& context, std::byte* out, In<std::byte> in, Ints sizes, float step_y,
+                    float step_x, bool round) {
+  const Resize resize(sizes, step_y, step_x, 0);
+  if (resize.trivial(context, out, in.address())) return;
+  const Axis y = resize.y, x = resize.x;
+  const double rounding = round ? 0.5 : 0;
+  const int64_t pixel = resize.pixel_bytes, in_row = x.in * pixel, out_row = x.out * pixel;
+  const auto source = [&](int64_t column) { return x.nearest(column, rounding); };
+
+  const auto each_row = [&](const auto& stretch) {
+    parallel_for(context, resize.planes * y.out, out_row / 4, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin, previous = -1; row < end; ++row) {
+        const int64_t from = row / y.out * y.in + y.nearest(row % y.out, rounding);
+        std::byte* to = out + row * out_row;
+        if (std::exchange(previous, from) == from) {
+          std::memcpy(to, to - out_row, out_row);
+        } else {
+          stretch(to, in + from * in_row);
+        }
+      }
+    });
+  };
+  const auto by_vectors = [&](const auto& gather) {
+    each_row([&](std::byte* to, In<std::byte> row) {
+      fill(to, out_row, [&](int64_t vector) { return gather(row.address(), vector); });
+    });
+  };
+  // A constant `size` turns each copy into a move or two.
+  const auto by_pixels = [&](auto size) {
+    std::vector<int32_t> offsets(x.out);
+    for (int64_t column = 0; column < x.out; ++column) offsets[column] = source(column) * size;
+    each_row([&](std::byte* to, In<std::byte> row) {
+      for (const int32_t offset : offsets) {
+        std::memcpy(to, (row + offset).address(), size);
+        to += size;
+      }
+    });
+  };
+
+  const bool close_together = x.in <= 2 * x.out;
+  if (pixel >= 32) return by_pixels(pixel);
+  if (pixel == 12 && !close_together) return by_pixels(std::integral_constant<int, 12>{});
+  if (pixel == 3 && !close_together) return by_pixels(std::integral_constant<int, 3>{});
+  if (pixel % 4 == 0) return by_vectors(resize.gather(source));
+  by_vectors(resize.gather<uint8_t, 16>(source));
+}
+
+LODSERVE_KERNEL(bilinear_interp);
+LODSERVE_KERNEL(nearest_interp);
+
+}  // namespace
+}  // namespace lodserve
