@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Slot
 from lodserve_proto.dtypes import Array
@@ -48,17 +50,65 @@ def plan_detections(
     images, classes, count = scores.shape
     per_class = _at_most(nms_top_k, count)
     per_image = _at_most(keep_top_k, per_class * (classes - (0 <= background_label < classes)))
-    outputs = {
-        "Out": Output((images * per_image, 6)),
-        "Index": Output((images * per_image, 1), "int32"),
+    limits = (background_label, per_class, per_image if images else 0)
+    return Plan(
+        _outputs(counts_name, images, images * per_image),
+        kernel,
+        (boxes, scores, scores.shape, *limits, *args),
+        partial(_cut, counts_name),
+    )
+
+
+def plan_ragged_detections(
+    kernel: str,
+    counts_name: str,
+    boxes: Array,
+    scores: Array,
+    offsets: Array,
+    *,
+    background_label: int,
+    nms_top_k: int,
+    keep_top_k: int,
+    args: tuple[object, ...],
+) -> Plan:
+    """The same for `[M, C]` scores, whose rows `offsets` assigns to images.
+
+    Before `args`, the kernel gets `offsets` and the first output row of each image.
+    """
+    lengths, classes = offsets[1:] - offsets[:-1], scores.shape[1]
+    longest = int(lengths.max(initial=0))
+    wanted = classes - (0 <= background_label < classes)
+    per_class = _at_most(nms_top_k, longest)
+    per_image = _at_most(keep_top_k, per_class * wanted)
+    starts = np.zeros(len(offsets), np.int64)
+    np.minimum(np.minimum(lengths, per_class) * wanted, per_image).cumsum(out=starts[1:])
+    shape, limits = (len(lengths), classes, longest), (background_label, per_class, per_image)
+    return Plan(
+        _outputs(counts_name, len(lengths), starts.item(-1)),
+        kernel,
+        (boxes, scores, shape, *limits, offsets, starts, *args),
+        partial(_cut, counts_name),
+    )
+
+
+def check_boxes_per_class(boxes: Array, scores: Array) -> None:
+    if boxes.shape != (*scores.shape, 4):
+        raise InvalidArgumentError(
+            f"BBoxes has shape {list(boxes.shape)} and Scores {list(scores.shape)}, "
+            "but they must be [M, C, 4] and [M, C], or [N, M, 4] and [N, C, M]"
+        )
+    if scores.size > _INT32_MAX:
+        raise _too_many(scores, scores.size, "boxes in the batch")
+
+
+def _outputs(counts_name: str, images: int, rows: int) -> dict[str, Output]:
+    return {
+        "Out": Output((rows, 6)),
+        "Index": Output((rows, 1), "int32"),
         counts_name: Output((images,), "int32"),
         # As a buffer it counts against the output limit: an empty input can claim any batch size.
         "LoD": Output((images + 1,), "int64"),
     }
-    limits = (background_label, per_class, per_image if images else 0)
-    return Plan(
-        outputs, kernel, (boxes, scores, scores.shape, *limits, *args), partial(_cut, counts_name)
-    )
 
 
 def _at_most(top_k: int, count: int) -> int:
@@ -82,10 +132,14 @@ def _check_shapes(boxes: Array, scores: Array) -> None:
     if scores.size > _INT32_MAX:
         for total, what in ((images, "boxes in the batch"), (classes, "scores for each image")):
             if total * count > _INT32_MAX:
-                raise TooLargeError(
-                    f"Scores of shape {list(scores.shape)} has {total * count} {what}, "
-                    f"but int32 outputs can count at most {_INT32_MAX}"
-                )
+                raise _too_many(scores, total * count, what)
+
+
+def _too_many(scores: Array, count: int, what: str) -> TooLargeError:
+    return TooLargeError(
+        f"Scores of shape {list(scores.shape)} has {count} {what}, "
+        f"but int32 outputs can count at most {_INT32_MAX}"
+    )
 
 
 def _cut(

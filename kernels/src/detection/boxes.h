@@ -27,6 +27,14 @@ struct Box {
 
 // One box in each lane. The IoU with a lane that was never set is NaN.
 struct BoxLanes {
+  BoxLanes() = default;
+  explicit BoxLanes(const Box& box)
+      : x1(simd::splat(box.x1)),
+        y1(simd::splat(box.y1)),
+        x2(simd::splat(box.x2)),
+        y2(simd::splat(box.y2)),
+        area(simd::splat(box.area)) {}
+
   void set(int lane, const Box& box) {
     x1[lane] = box.x1;
     y1[lane] = box.y1;
