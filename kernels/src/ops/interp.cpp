@@ -25,7 +25,7 @@ struct Axis {
   Pair neighbours(int64_t index) const {
     const double at = clamp(position(index));
     const int64_t low = at;
-    return {low, std::min(low + 1, in - 1), static_cast<float>(at - low)};
+    return {low, low + (at > low), static_cast<float>(at - low)};
   }
 
   int64_t in, out;
@@ -50,6 +50,17 @@ struct Resize {
                   static_cast<const std::byte*>(in) + begin * row, (end - begin) * row);
     });
     return true;
+  }
+
+  // Calls `body(row, first, source)` for some output rows. `first` is the first input row of the
+  // plane, and `source` is the row's entry in `sources`.
+  template <class Source, class Body>
+  [[gnu::always_inline]] void walk(int64_t begin, int64_t end, const std::vector<Source>& sources,
+                                   const Body& body) const {
+    for (int64_t row = begin, first = begin / y.out * y.in, at = begin % y.out; row < end; ++row) {
+      body(row, first, sources[at]);
+      if (++at == y.out) at = 0, first += y.in;
+    }
   }
 
   // Gathers, for each word of an output row, that word of the input pixel `source(column)`.
@@ -145,16 +156,18 @@ void bilinear_interp(Context& context, float* out, In<float> in, Ints sizes, flo
   const int64_t channels = resize.pixel_bytes / sizeof(float);
   const int64_t in_row = resize.x.in * channels, out_row = resize.x.out * channels;
   const Stretch stretch(resize);
+  std::vector<Axis::Pair> pairs(y.out);
+  for (int64_t row = 0; row < y.out; ++row) pairs[row] = y.neighbours(row);
 
   // Stretching costs more than mixing, so it is done on the side that has fewer rows.
   const auto mix_then_stretch = [&](int64_t begin, int64_t end) {
     std::vector<float> mixed(in_row);
-    for (int64_t row = begin; row < end; ++row) {
-      const In<float> plane = in + row / y.out * y.in * in_row;
-      const auto [low, high, weight] = y.neighbours(row % y.out);
-      mix_rows(mixed.data(), plane + low * in_row, plane + high * in_row, weight, in_row);
+    resize.walk(begin, end, pairs, [&](int64_t row, int64_t first, Axis::Pair pair) {
+      const In<float> low = in + (first + pair.low) * in_row;
+      if (pair.low == pair.high) return stretch(out + row * out_row, low);
+      mix_rows(mixed.data(), low, low + in_row, pair.weight, in_row);
       stretch(out + row * out_row, mixed.data());
-    }
+    });
   };
   const auto stretch_then_mix = [&](int64_t begin, int64_t end) {
     // The last even row and the last odd one, since a pair has at most one of each.
@@ -165,15 +178,13 @@ void bilinear_interp(Context& context, float* out, In<float> in, Ints sizes, flo
       if (std::exchange(kept_rows[row % 2], row) != row) stretch(values, in + row * in_row);
       return values;
     };
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t first = row / y.out * y.in;
-      const auto [low, high, weight] = y.neighbours(row % y.out);
-      mix_rows(out + row * out_row, stretched(first + low), stretched(first + high), weight,
-               out_row);
-    }
+    resize.walk(begin, end, pairs, [&](int64_t row, int64_t first, Axis::Pair pair) {
+      mix_rows(out + row * out_row, stretched(first + pair.low), stretched(first + pair.high),
+               pair.weight, out_row);
+    });
   };
   // A part starts with no rows kept, so parts are made long.
-  const int64_t rows = resize.planes * y.out, cost = std::min(out_row, int64_t{1} << 12);
+  const int64_t rows = resize.planes * y.out, cost = std::min(out_row, int64_t{1} << 10);
   if (y.out < y.in && in_row <= 8 * out_row) {
     parallel_for(context, rows, cost, mix_then_stretch);
   } else {
@@ -189,18 +200,22 @@ void nearest_interp(Context& context, std::byte* out, In<std::byte> in, Ints siz
   const double rounding = round ? 0.5 : 0;
   const int64_t pixel = resize.pixel_bytes, in_row = x.in * pixel, out_row = x.out * pixel;
   const auto source = [&](int64_t column) { return x.nearest(column, rounding); };
+  std::vector<int64_t> sources(y.out);
+  for (int64_t row = 0; row < y.out; ++row) sources[row] = y.nearest(row, rounding);
 
   const auto each_row = [&](const auto& stretch) {
     parallel_for(context, resize.planes * y.out, out_row / 4, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin, previous = -1; row < end; ++row) {
-        const int64_t from = row / y.out * y.in + y.nearest(row % y.out, rounding);
+      int64_t previous = -1;
+      resize.walk(begin, end, sources, [&](int64_t row, int64_t first, int64_t within) {
+        const int64_t from = first + within;
         std::byte* to = out + row * out_row;
-        if (std::exchange(previous, from) == from) {
+        // A short row is made again: a copy would have to wait for the stores just before it.
+        if (std::exchange(previous, from) == from && out_row >= 1024) {
           std::memcpy(to, to - out_row, out_row);
         } else {
           stretch(to, in + from * in_row);
         }
-      }
+      });
     });
   };
   const auto by_vectors = [&](const auto& gather) {
@@ -220,10 +235,9 @@ void nearest_interp(Context& context, std::byte* out, In<std::byte> in, Ints siz
     });
   };
 
-  const bool close_together = x.in <= 2 * x.out;
   if (pixel >= 32) return by_pixels(pixel);
-  if (pixel == 12 && !close_together) return by_pixels(std::integral_constant<int, 12>{});
-  if (pixel == 3 && !close_together) return by_pixels(std::integral_constant<int, 3>{});
+  if (pixel == 12 && x.in > 3 * x.out) return by_pixels(std::integral_constant<int, 12>{});
+  if (pixel == 3 && x.in > 3 * x.out) return by_pixels(std::integral_constant<int, 3>{});
   if (pixel % 4 == 0) return by_vectors(resize.gather(source));
   by_vectors(resize.gather<uint8_t, 16>(source));
 }

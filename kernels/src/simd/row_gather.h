@@ -9,7 +9,7 @@
 namespace lodserve::simd {
 
 // Picks the same places out of many rows, a vector at a time. Where a vector's places lie close
-// together, that takes two loads and one shuffle. Word is an unsigned integer.
+// together, that takes a few loads and shuffles. Word is an unsigned integer.
 template <class Word = uint32_t, int kCount = kLanes>
 class RowGather {
  public:
@@ -21,8 +21,10 @@ class RowGather {
     windows_.resize(places_.size() / kCount);
     for (const int32_t* group = places_.data(); Window& window : windows_) {
       const auto [low, high] = std::minmax_element(group, group + kCount);
-      const int64_t start = std::min<int64_t>(*low, row_size - 2 * kCount);
-      window.start = *high - start < 2 * kCount ? start : -1;
+      window.wide = kCount >= 8 && *high - *low >= 2 * kCount;
+      const int size = (window.wide ? 4 : 2) * kCount;
+      const int64_t start = std::min<int64_t>(*low, row_size - size);
+      window.start = *high - start < size ? start : -1;
       for (int lane = 0; lane < kCount; ++lane) window.lanes[lane] = *group++ - start;
     }
   }
@@ -31,10 +33,14 @@ class RowGather {
     const auto words = In<Word>::at(row);
 #if !defined(__clang__) && !defined(LODSERVE_PORTABLE)
     if (const Window& window = windows_[vector]; window.start >= 0) {
-      Words low, high;
-      std::memcpy(&low, (words + window.start).address(), sizeof low);
-      std::memcpy(&high, (words + window.start + kCount).address(), sizeof high);
-      return __builtin_shuffle(low, high, window.lanes);
+      const auto part = [&](int index) {
+        Words loaded;
+        std::memcpy(&loaded, (words + window.start + index * kCount).address(), sizeof loaded);
+        return loaded;
+      };
+      const Words first = __builtin_shuffle(part(0), part(1), window.lanes);
+      if (kCount < 8 || !window.wide) return first;
+      return window.lanes < 2 * kCount ? first : __builtin_shuffle(part(2), part(3), window.lanes);
     }
 #endif
     const int32_t* group = places_.data() + vector * kCount;
@@ -46,7 +52,8 @@ class RowGather {
  private:
   struct Window {
     Words lanes;
-    int64_t start;  // Negative if no two vectors of the row hold all the places.
+    int64_t start;  // Negative if no window of the row holds all the places.
+    bool wide;      // Four vectors long rather than two, which pays only if there are many lanes.
   };
 
   std::vector<int32_t> places_;

@@ -17,8 +17,8 @@ def rows():
     for method in ONNX_MODES:
         yield resize(method, "NCHW", (1, 128, 40, 40), (80, 80))
         yield resize(method, "NCHW", (1, 21, 64, 64), (512, 512))
-        yield resize(method, "NCHW", (1, 3, 1080, 1920), (360, 640))
-        yield resize(method, "NHWC", (1, 1080, 1920, 3), (360, 640))
+        yield resize(method, "NCHW", (1, 3, 1080, 1920), (640, 640))
+        yield resize(method, "NHWC", (1, 1080, 1920, 3), (640, 640))
         yield resize(method, "NHWC", (1, 240, 320, 3), (480, 640))
 
 
