@@ -4,6 +4,12 @@ import numpy as np
 
 NON_FINITE = [-np.inf, np.inf, np.nan, -np.nan]
 
+# (outer, size, inner) that reach every path along an axis at every vector width, and split jobs.
+SHAPES = [(70, size, 1) for size in (1, 2, 3, 4, 7, 8, 13, 16, 17, 32, 33)]
+SHAPES += [(5, size, 1) for size in (1, 31, 64, 101, 257, 531, 4099)]
+SHAPES += [(9, 1, 5), (9, 2, 2), (9, 5, 3), (3, 3, 11), (2, 70, 2), (1, 90, 3), (3, 33, 7)]
+SHAPES += [(3, 5, 17), (2, 19, 150), (1, 130, 16), (2300, 30, 1), (3, 300, 77)]
+
 
 def scores(shape, scale=3.0, seed=0):
     return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(np.float32)

@@ -25,11 +25,11 @@ void sequence_softmax(Context& context, float* out, In<float> x, In<int64_t> off
                       int64_t count) {
   // Parts are cut by rows, since lengths may be skewed. Each takes the sequences that start in it.
   parallel_for(context, offsets[count], 1, [&](int64_t begin, int64_t end) {
-    RowGroups groups(out, x);
+    RowGroups<Probabilities> groups(out, x);
     for (int64_t i = sequence_from(offsets, count, begin); offsets[i] < end; ++i) {
       const int64_t start = offsets[i], size = offsets[i + 1] - start;
-      if (size > RowGroups::kMaxSize) {
-        long_row(out + start, x + start, size);
+      if (size > groups.kMaxSize) {
+        long_row<Probabilities>(out + start, x + start, size);
       } else if (size > 0) {
         groups.add(start, size);
       }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/softmax/forms.h"
 #include "simd/exp.h"
 #include "simd/reduce.h"
 
@@ -33,12 +34,13 @@ struct Strip {
   }
 };
 
-inline Block times(const Block& a, const Block& b) {
-  return each([&](int i) { return a[i] * b[i]; });
+template <class Form>
+Block normalized(const Block& terms, const Block& scales) {
+  return each([&](int i) { return Form::normalized(terms[i], scales[i]); });
 }
 
-// Writes exp(x - max) to `out`, which may be `x`, and returns 1 / sum. `on_row` may prefetch.
-template <class OnRow>
+// Writes the terms to `out`, which may be `x`, and returns the scales. `on_row` may prefetch.
+template <class Form, class OnRow>
 Block exponentiate(float* out, In<float> x, const Strip strip, int64_t size, const OnRow& on_row) {
   Block tops = splat_block(-INFINITY);
   for (int64_t row = 0; row < size; ++row) {
@@ -52,19 +54,21 @@ Block exponentiate(float* out, In<float> x, const Strip strip, int64_t size, con
     for (const int64_t end = std::min(size, row + LongSum::kPlainTerms); row < end; ++row) {
       on_row();
       const Block values = strip.read(x, row);
-      const Block powers = exp_nonpositive(each([&](int i) { return values[i] - tops[i]; }));
-      strip.write(out, row, powers);
+      const Block shifted = each([&](int i) { return values[i] - tops[i]; });
+      const Block powers = exp_nonpositive(shifted);
+      strip.write(out, row, Form::term(shifted, powers));
       parts = each([&](int i) { return parts[i] + powers[i]; });
     }
     unrolled<kInterleave>([&](int i) { sums[i].add(parts[i]); });
   }
-  return each([&](int i) { return 1 / sums[i].total(); });
+  return each([&](int i) { return Form::scale(sums[i].total()); });
 }
 
-[[gnu::flatten]] inline void columns(float* out, In<float> x, const Strip strip, int64_t size) {
-  const Block scales = exponentiate(out, x, strip, size, [] {});
+template <class Form>
+[[gnu::flatten]] void columns(float* out, In<float> x, const Strip strip, int64_t size) {
+  const Block scales = exponentiate<Form>(out, x, strip, size, [] {});
   for (int64_t row = 0; row < size; ++row) {
-    strip.write(out, row, times(strip.read(out, row), scales));
+    strip.write(out, row, normalized<Form>(strip.read(out, row), scales));
   }
 }
 
@@ -72,11 +76,11 @@ constexpr int kTileWidth = 128, kTileStrips = kTileWidth / kStripWidth;
 
 // Up to kTileStrips strips, worked on in a copy. Rows a power of two apart compete for the same
 // cache sets, so it pays to visit each just once, and for several lines.
-[[gnu::flatten]] inline void tile(float* out, In<float> x, const Strip* strips, int count,
-                                  int64_t size) {
+template <class Form>
+[[gnu::flatten]] void tile(float* out, In<float> x, const Strip* strips, int count, int64_t size) {
   constexpr int kMaxSize = 128;
   if (size > kMaxSize) {
-    for (int s = 0; s < count; ++s) columns(out, x, strips[s], size);
+    for (int s = 0; s < count; ++s) columns<Form>(out, x, strips[s], size);
     return;
   }
   alignas(F32) float copy[kMaxSize * kTileWidth];
@@ -98,11 +102,12 @@ constexpr int kTileWidth = 128, kTileStrips = kTileWidth / kStripWidth;
   };
   for (int s = 0; s < count; ++s) {
     float* strip = copy + s * kStripWidth;
-    scales[s] = exponentiate(strip, strip, copied, size, fetch_more);
+    scales[s] = exponentiate<Form>(strip, strip, copied, size, fetch_more);
   }
   for (int64_t row = 0; row < size; ++row) {
     for (int s = 0; s < count; ++s) {
-      strips[s].write(out, row, times(copied.read(copy + s * kStripWidth, row), scales[s]));
+      strips[s].write(out, row,
+                      normalized<Form>(copied.read(copy + s * kStripWidth, row), scales[s]));
     }
   }
 }
@@ -111,8 +116,8 @@ constexpr int kMaxSmallPlane = 128;
 
 // `count` planes of size * inner values, from 4 to kMaxSmallPlane, whose rows are narrower than a
 // vector. A transposed copy gives each lane a plane.
-[[gnu::flatten]] inline void small_planes(float* out, In<float> x, int64_t count, int size,
-                                          int inner) {
+template <class Form>
+[[gnu::flatten]] void small_planes(float* out, In<float> x, int64_t count, int size, int inner) {
   constexpr int kPlanes = kStripWidth;
   const int plane = size * inner, width = kLanes == 4 ? kLanes : std::min(plane, kLanes);
   alignas(F32) float copy[kMaxSmallPlane * kPlanes];
@@ -135,7 +140,7 @@ constexpr int kMaxSmallPlane = 128;
       unrolled<kLanes>([&](int i) { store(square + i * kPlanes, vectors[i]); });
     });
     for (float* column = copy; column < copy + inner * kPlanes; column += kPlanes) {
-      columns(column, column, Strip::contiguous(inner * kPlanes), size);
+      columns<Form>(column, column, Strip::contiguous(inner * kPlanes), size);
     }
     for_each_square([&](float* square, const auto& start) {
       const auto vectors =

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/softmax/forms.h"
 #include "simd/exp.h"
 #include "simd/reduce.h"
 
@@ -13,7 +14,7 @@ using namespace simd;
 
 // `count` contiguous values, of which value i belongs to slice i % inner; inner < kLanes. Vectors
 // lie a whole number of periods apart, so that each lane stays with one slice.
-template <class Int>
+template <class Form, class Int>
 [[gnu::flatten]] void interleaved_slices(float* out, In<float> x, int64_t count, Int inner) {
   const int step = kLanes / inner * inner, stride = kInterleave * step;
   const int64_t whole = std::max<int64_t>(0, count - (kLanes - step)) / stride * stride;
@@ -46,31 +47,35 @@ template <class Int>
       prefetch(x + count + at);
       prefetch(In<float>(out) + at + kPrefetchDistance);
       const Block values = load_block(x + at);
-      const Block powers = exp_nonpositive(each([&](int i) { return values[i] - top; }));
-      unrolled<kInterleave>([&](int i) { store(out + at + i * step, powers[i]); });
+      const Block shifted = each([&](int i) { return values[i] - top; });
+      const Block powers = exp_nonpositive(shifted), terms = Form::term(shifted, powers);
+      unrolled<kInterleave>([&](int i) { store(out + at + i * step, terms[i]); });
       part += combine(powers, kAdd);
     }
     sum.add(part);
   }
   for (int64_t at = whole; at < count; at += step) {
-    const F32 power = exp_nonpositive(load_first(x + at, rest(at), -INFINITY) - top);
-    store_first(out + at, rest(at), power);
+    const F32 shifted = load_first(x + at, rest(at), -INFINITY) - top;
+    const F32 power = exp_nonpositive(shifted);
+    store_first(out + at, rest(at), Form::term(shifted, power));
     sum.add(power);
   }
 
   // Spare lanes overlap the next vector, which has yet to be scaled.
-  const F32 scale = lane_indices() < step ? 1 / per_slice(sum.total(), kAdd) : splat(1);
+  const F32 scale = Form::scale(lane_indices() < step ? per_slice(sum.total(), kAdd) : splat(1));
   for (int64_t at = 0; at < whole; at += stride) {
-    const Block powers = load_block(out + at);
-    unrolled<kInterleave>([&](int i) { store(out + at + i * step, powers[i] * scale); });
+    const Block terms = load_block(out + at);
+    unrolled<kInterleave>(
+        [&](int i) { store(out + at + i * step, Form::normalized(terms[i], scale)); });
   }
   for (int64_t at = whole; at < count; at += step) {
-    store_first(out + at, rest(at), load_first(out + at, rest(at), 0) * scale);
+    store_first(out + at, rest(at), Form::normalized(load_first(out + at, rest(at), 0), scale));
   }
 }
 
-inline void long_row(float* out, In<float> x, int64_t size) {
-  interleaved_slices(out, x, size, std::integral_constant<int, 1>{});
+template <class Form>
+void long_row(float* out, In<float> x, int64_t size) {
+  interleaved_slices<Form>(out, x, size, std::integral_constant<int, 1>{});
 }
 
 }  // namespace lodserve::softmax_paths

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/softmax/forms.h"
 #include "simd/exp.h"
 #include "simd/reduce.h"
 
@@ -12,6 +13,7 @@ namespace lodserve::softmax_paths {
 
 using namespace simd;
 
+template <class Form>
 class RowGroups {
  public:
   static constexpr int kMaxVectors = LongSum::kPlainTerms;
@@ -74,7 +76,7 @@ class RowGroups {
     if (!kOverlaps) lead = 0;
     F32 partial[kRows];
     float tops[kRows], scales[kRows];
-    Block powers[kRows / kInterleave * kMaxVectors];
+    Block terms[kRows / kInterleave * kMaxVectors];
 
     for_each_set([&](int first, const auto& set) {
       Block top = each([&](int i) { return load_last(set[i]); });
@@ -87,36 +89,37 @@ class RowGroups {
 
     // This pass has time to spare for memory: it fetches the output, and the rows that follow.
     In<float> next_x = x + rows[count - 1].start + lead, next_out = out + rows[0].start;
-    const auto exp_and_prefetch = [&](const auto& shifted) {
+    Block* term = terms;
+    const auto exponentiate = [&](const auto& shift) {
       prefetch(std::exchange(next_x, next_x + kInterleave * kLanes));
       prefetch(std::exchange(next_out, next_out + kInterleave * kLanes));
-      return exp_nonpositive(each(shifted));
+      const Block shifted = each(shift), powers = exp_nonpositive(shifted);
+      unrolled<kInterleave>([&](int i) { (*term)[i] = Form::term(shifted[i], powers[i]); });
+      ++term;
+      return powers;
     };
-    Block* power = powers;
     for_each_set([&](int first, const auto& set) {
       const Block top = each([&](int i) { return splat(tops[first + i]); });
-      const Block last = exp_and_prefetch([&](int i) { return load_last(set[i]) - top[i]; });
-      unrolled<kInterleave>([&](int i) { (*power)[i] = last[i]; });
-      ++power;
+      const Block last = exponentiate([&](int i) { return load_last(set[i]) - top[i]; });
       Block sum = each([&](int i) {
         const int repeated = kOverlaps ? lead + kLanes - set[i].size : 0;
         return lane_indices() >= repeated ? last[i] : F32{};
       });
-      for (int at = 0; at < lead; at += kLanes, ++power) {
+      for (int at = 0; at < lead; at += kLanes) {
         const Block next =
-            exp_and_prefetch([&](int i) { return load(x + set[i].start + at) - top[i]; });
-        unrolled<kInterleave>([&](int i) { sum[i] += (*power)[i] = next[i]; });
+            exponentiate([&](int i) { return load(x + set[i].start + at) - top[i]; });
+        unrolled<kInterleave>([&](int i) { sum[i] += next[i]; });
       }
       unrolled<kInterleave>([&](int i) { partial[first + i] = sum[i]; });
     });
-    reduce_rows(scales, partial, count, kAdd, [](F32 sum) { return 1 / sum; });
+    reduce_rows(scales, partial, count, kAdd, [](F32 sum) { return Form::scale(sum); });
 
-    power = powers;
+    term = terms;
     for_each_set([&](int first, const auto& set) {
       const Block scale = each([&](int i) { return splat(scales[first + i]); });
       const auto next = [&] {
-        const Block scaled = each([&](int i) { return (*power)[i] * scale[i]; });
-        ++power;
+        const Block scaled = each([&](int i) { return Form::normalized((*term)[i], scale[i]); });
+        ++term;
         return scaled;
       };
       const Block last = next();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ops/softmax/forms.h"
 #include "simd/exp.h"
 #include "simd/reduce.h"
 
@@ -11,7 +12,7 @@ namespace lodserve::softmax_paths {
 
 using namespace simd;
 
-template <int kSize>
+template <class Form, int kSize>
 [[gnu::flatten]] void short_rows_of(float* out, In<float> x, int64_t rows) {
   constexpr int kSets = std::max(1, kInterleave / kSize), kSetValues = kLanes * kSize;
   constexpr int kStride = kSets * kSetValues;
@@ -34,12 +35,13 @@ template <int kSize>
       const F32 top = combine(columns, kMax);
       unrolled<kSize>([&](int i) { values[set * kSize + i] = columns[i] - top; });
     });
-    values = exp_nonpositive(values);
+    const auto all_powers = exp_nonpositive(values), terms = Form::term(values, all_powers);
     unrolled<kSets>([&](int set) {
-      const auto powers = each<kSize>([&](int i) { return values[set * kSize + i]; });
-      const F32 scale = 1 / combine(powers, kAdd);
-      Columns<kSize>::store((buffered ? buffer : out + at) + set * kSetValues,
-                            each<kSize>([&](int i) { return powers[i] * scale; }));
+      const auto powers = each<kSize>([&](int i) { return all_powers[set * kSize + i]; });
+      const F32 scale = Form::scale(combine(powers, kAdd));
+      Columns<kSize>::store(
+          (buffered ? buffer : out + at) + set * kSetValues,
+          each<kSize>([&](int i) { return Form::normalized(terms[set * kSize + i], scale); }));
     });
 
     if (buffered) std::memcpy(out + at, buffer, bytes);
@@ -47,9 +49,10 @@ template <int kSize>
 }
 
 // `size` is from 1 to kLanes.
-inline void short_rows(float* out, In<float> x, int64_t rows, int64_t size) {
+template <class Form>
+void short_rows(float* out, In<float> x, int64_t rows, int64_t size) {
   unrolled<kLanes>([&](auto i) {
-    if (size == i + 1) short_rows_of<i + 1>(out, x, rows);
+    if (size == i + 1) short_rows_of<Form, i + 1>(out, x, rows);
   });
 }
 

@@ -1,0 +1,24 @@
+from lodserve_kernels.axes import split_at_axis
+from lodserve_kernels.declaration import operator
+from lodserve_kernels.plan import Output, Plan
+from lodserve_kernels.signature import Attr, Example, Slot
+from lodserve_proto.tensor import Tensor
+
+
+@operator(
+    inputs=[Slot("X", "The scores.", rank=(1, 6))],
+    outputs=[Slot("Out", "The log-probabilities, in the shape of `X`.", rank=(1, 6))],
+    attrs=[Attr("axis", int, "The axis of the classes; a negative one counts from the end.", -1)],
+    lod="`Out` keeps the LoD of `X`.",
+    example=Example({"X": [[1.0, 2.0, 3.0]]}),
+)
+def log_softmax(X: Tensor, axis: int) -> Plan:
+    """Turns scores into the logarithms of probabilities along one axis.
+
+    `Out = (X - m) - log(sum(exp(X - m)))`, where `m` is the largest value along the axis. There is
+    no floor: `[0, -1000]` stays as it is, and so does `-inf`. A slice that is all `-inf`, or holds
+    `+inf` or NaN, becomes all NaN.
+    """
+    x = X.data
+    out = Output(x.shape, lod=X.lod)
+    return Plan({"Out": out}, "log_softmax", (x, *split_at_axis(x.shape, axis)))
