@@ -70,7 +70,7 @@ def test_arg_max_of_everything_can_keep_its_dimensions():
 def test_top_k_is_the_start_of_a_stable_sort(largest):
     for shape in SHAPES:
         for x, order in zip(variants(shape), orders(shape, largest), strict=True):
-            for k in {min(k, shape[1]) for k in (1, 8, 9, 450)}:
+            for k in {min(k, shape[1]) for k in (1, 2, 8, 9, 450)}:
                 attrs = {"k": k, "axis": 1, "largest": largest, "sorted": False}
                 out = run("top_k_v2", {"X": x}, attrs)
                 assert np.array_equal(out["Indices"].data, order[:, :k]), (shape, k)

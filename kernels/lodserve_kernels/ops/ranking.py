@@ -155,8 +155,8 @@ def sequence_top_k(X: Tensor, k: int, largest: bool) -> Plan:
         Attr("from_logits", bool, "If false, `X` holds probabilities already.", True),
     ],
     lod="The last level of a `[T, V]` input gives the sequences. Its other levels, or all those of "
-    "a `[B, T, V]` input, are the outer levels. `Confidence` has these. `Out` and `Scores` have one "
-    "more, with the tokens of each sequence.",
+    "a `[B, T, V]` input, are the outer levels. `Confidence` has these. `Out` and `Scores` have "
+    "one more, with the tokens of each sequence.",
     example=Example(
         {"X": [[[0.1, 0.9], [0.2, 0.8], [0.6, 0.4], [0.3, 0.7]]]}, {"from_logits": False}
     ),

@@ -11,9 +11,10 @@ namespace {
 
 using namespace scores;
 
+constexpr int32_t kAboveInfinity = 0x7f800001;
+
 // Integers that are greater for better values. Both zeros get one key, and so do all NaNs.
 I32 keys_of(F32 values, bool largest) {
-  constexpr int32_t kAboveInfinity = 0x7f800001;
   const I32 magnitude = I32(values) & INT32_MAX;
   const I32 keys = magnitude >= kAboveInfinity ? kAboveInfinity + I32{}
                    : I32(values) < 0           ? -magnitude
@@ -148,10 +149,16 @@ class Selector {
 
 constexpr int kMaxBundledK = 8;
 
+// Each slice's best keys, and where they are.
+struct Places {
+  IntBlock keys[kMaxBundledK], positions[kMaxBundledK];
+};
+
 // An insertion sort in each lane, which drops whatever falls below place k.
-[[gnu::flatten]] void bundle_top_k(IntBlock* positions, const Bundle& bundle, int32_t size, int k,
+template <class Int>
+[[gnu::flatten]] void bundle_top_k(Places& places, const Bundle& bundle, int32_t size, Int k,
                                    bool largest) {
-  IntBlock best[kMaxBundledK];
+  IntBlock best[kMaxBundledK], positions[kMaxBundledK];
   for (int place = 0; place < k; ++place) {
     best[place].fill(INT32_MIN + I32{});
     positions[place] = {};
@@ -174,6 +181,21 @@ constexpr int kMaxBundledK = 8;
       });
     }
   }
+  for (int place = 0; place < k; ++place) {
+    unrolled<kInterleave>([&](int i) {
+      places.keys[place][i] = best[place][i];
+      places.positions[place][i] = positions[place][i];
+    });
+  }
+}
+
+// Writes a whole vector of results, unless a key does not tell its value: a zero's or a NaN's.
+bool store_from_keys(float* out, int64_t* indices, I32 keys, I32 positions, bool largest) {
+  const I32 magnitude = keys < 0 ? -keys : keys;
+  if (bits((magnitude == 0) | (magnitude == kAboveInfinity))) return false;
+  store(out, F32(magnitude | ((largest ? keys : -keys) & INT32_MIN)));
+  for (int lane = 0; lane < kLanes; ++lane) indices[lane] = positions[lane];
+  return true;
 }
 
 void top_k_v2(Context& context, float* out, int64_t* indices, In<float> x, int64_t outer,
@@ -183,15 +205,27 @@ void top_k_v2(Context& context, float* out, int64_t* indices, In<float> x, int64
     // From one lane to the next is a row, or else a column.
     const int64_t x_step = inner == 1 ? size : 1, out_step = inner == 1 ? k : 1;
     return for_each_bundle(context, x, outer, size, inner, [&](const Bundle& bundle) {
-      IntBlock positions[kMaxBundledK];
-      bundle_top_k(positions, bundle, size, k, largest);
+      Places places;
+      // With a constant k, the places stay in registers.
+      if (k == 1) {
+        bundle_top_k(places, bundle, size, std::integral_constant<int, 1>{}, largest);
+      } else if (k == 2) {
+        bundle_top_k(places, bundle, size, std::integral_constant<int, 2>{}, largest);
+      } else {
+        bundle_top_k(places, bundle, size, k, largest);
+      }
       for (int i = 0; i < kInterleave; ++i) {
         const auto [plane, column, count] = bundle.runs[i];
         const In<float> slices = x + plane * size * inner + column;
         for (int place = 0; place < k; ++place) {
           const int64_t to = (plane * k + place) * inner + column;
+          const I32& positions = places.positions[place][i];
+          if (out_step == 1 && count == kLanes &&
+              store_from_keys(out + to, indices + to, places.keys[place][i], positions, largest)) {
+            continue;
+          }
           for (int lane = 0; lane < count; ++lane) {
-            const int64_t position = indices[to + lane * out_step] = positions[place][i][lane];
+            const int64_t position = indices[to + lane * out_step] = positions[lane];
             out[to + lane * out_step] = slices[lane * x_step + position * inner];
           }
         }

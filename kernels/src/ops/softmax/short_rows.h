@@ -35,13 +35,14 @@ template <class Form, int kSize>
       const F32 top = combine(columns, kMax);
       unrolled<kSize>([&](int i) { values[set * kSize + i] = columns[i] - top; });
     });
-    const auto all_powers = exp_nonpositive(values), terms = Form::term(values, all_powers);
+    const auto all_powers = exp_nonpositive(values);
     unrolled<kSets>([&](int set) {
       const auto powers = each<kSize>([&](int i) { return all_powers[set * kSize + i]; });
       const F32 scale = Form::scale(combine(powers, kAdd));
       Columns<kSize>::store(
-          (buffered ? buffer : out + at) + set * kSetValues,
-          each<kSize>([&](int i) { return Form::normalized(terms[set * kSize + i], scale); }));
+          (buffered ? buffer : out + at) + set * kSetValues, each<kSize>([&](int i) {
+            return Form::normalized(Form::term(values[set * kSize + i], powers[i]), scale);
+          }));
     });
 
     if (buffered) std::memcpy(out + at, buffer, bytes);
