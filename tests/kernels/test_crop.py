@@ -68,3 +68,8 @@ def test_a_bad_window_is_refused(extra, attrs, message):
     with pytest.raises(InvalidArgumentError, match=r"^crop: ") as refusal:
         run("crop", {"X": np.zeros((2, 10)), **extra}, attrs)
     assert message in str(refusal.value)
+
+
+def test_text_is_cropped_too():
+    out = run("crop", {"X": [b"a", b"b\0", b""]}, {"offsets": [1], "shape": [-1]})["Out"]
+    assert out.data.tolist() == [b"b\0", b""]

@@ -1,18 +1,19 @@
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._moving import ANY_DTYPE, moving
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
-from lodserve_proto.dtypes import NUMERIC, dtype_name
+from lodserve_proto.dtypes import dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 
 
 @operator(
     inputs=[
-        Slot("X", "The tensor to cut from.", NUMERIC, rank=(1, 6)),
-        Slot("Y", "Its shape replaces `shape`; its values are unused.", NUMERIC, optional=True),
+        Slot("X", "The tensor to cut from.", ANY_DTYPE, rank=(1, 6)),
+        Slot("Y", "Its shape replaces `shape`; its values are unused.", ANY_DTYPE, optional=True),
         Slot("Offsets", "Replaces `offsets`.", ("int32", "int64"), rank=(1, 1), optional=True),
     ],
-    outputs=[Slot("Out", "The window, in the dtype of `X`.", NUMERIC, rank=(1, 6))],
+    outputs=[Slot("Out", "The window, in the dtype of `X`.", ANY_DTYPE, rank=(1, 6))],
     attrs=[
         Attr("offsets", int, "Where the window starts in each dimension.", [], is_list=True),
         Attr("shape", int, "The window's extents; -1 takes the rest.", [], is_list=True),
@@ -62,4 +63,4 @@ def crop(
         window.append(size - start if extent == -1 else extent)
 
     out = Output(tuple(window), dtype_name(x))
-    return Plan({"Out": out}, "crop", (x, x.shape, starts, window, x.itemsize))
+    return moving(Plan({"Out": out}, "crop", (x, x.shape, starts, window, x.itemsize)))

@@ -1,35 +1,11 @@
 #include <array>
 
-#include "kernel.h"
+#include "runs.h"
 
 namespace lodserve {
 namespace {
 
 constexpr int kMaxRank = 8;
-
-// A constant size turns memcpy into one move, which matters for a crop of a few columns.
-template <int64_t kSize>
-void copy_runs_of(std::byte* out, In<std::byte> x, int64_t count, int64_t stride, int64_t size) {
-  if (kSize) size = kSize;
-  for (int64_t i = 0; i < count; ++i) std::memcpy(out + i * size, (x + i * stride).address(), size);
-}
-
-auto copier_for(int64_t run_bytes) {
-  switch (run_bytes) {
-    case 1:
-      return copy_runs_of<1>;
-    case 2:
-      return copy_runs_of<2>;
-    case 4:
-      return copy_runs_of<4>;
-    case 8:
-      return copy_runs_of<8>;
-    case 16:
-      return copy_runs_of<16>;
-    default:
-      return copy_runs_of<0>;
-  }
-}
 
 void crop(Context& context, std::byte* out, In<std::byte> x, Ints x_shape, Ints offsets, Ints shape,
           int64_t item_bytes) {
@@ -49,7 +25,6 @@ void crop(Context& context, std::byte* out, In<std::byte> x, Ints x_shape, Ints 
     }
   }
 
-  const auto copy_runs = copier_for(run_bytes);
   parallel_for(context, runs, divide_up(run_bytes, 4), [&](int64_t run, int64_t end) {
     while (run < end) {
       In<std::byte> from = x;

@@ -1,0 +1,33 @@
+"""The lengths of sequences, from offsets or from an input."""
+
+import numpy as np
+
+from lodserve_proto.dtypes import Array
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.lod import Offsets
+
+LENGTH_DTYPES = ("int64", "int32")
+
+
+def lengths_of(offsets: Offsets) -> Offsets:
+    return offsets[1:] - offsets[:-1]
+
+
+def checked_lengths(name: str, given: Array, padded_name: str, padded: Array) -> Offsets:
+    """A flat copy of `given`, which says how much of each entry of `padded` is data."""
+    count, most = padded.shape[:2]
+    if given.shape not in ((count,), (count, 1)):
+        raise InvalidArgumentError(
+            f"{name} has shape {list(given.shape)}, but needs one length for each entry of "
+            f"{padded_name}: [{count}] or [{count}, 1]"
+        )
+    lengths = given.reshape(-1).astype(np.int64)
+    # As unsigned numbers, negative lengths are too long as well.
+    wrong = lengths.view(np.uint64) > most
+    if wrong.any():
+        at = wrong.argmax()
+        raise InvalidArgumentError(
+            f"{name}[{at}] = {lengths[at]}, but must be from 0 to dimension 1 of "
+            f"{padded_name} ({most})"
+        )
+    return lengths

@@ -1,0 +1,23 @@
+from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._moving import ANY_DTYPE, moving, row_bytes
+from lodserve_kernels.plan import Output, Plan
+from lodserve_kernels.signature import Example, Slot
+from lodserve_proto.dtypes import dtype_name
+from lodserve_proto.tensor import Tensor
+
+
+@operator(
+    inputs=[Slot("X", "`[T, ...]`: the sequences.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 1))],
+    outputs=[
+        Slot("Y", "In the shape and dtype of `X`.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 1))
+    ],
+    lod="`X` needs exactly one level, which `Y` keeps.",
+    example=Example({"X": Tensor([1, 2, 3, 4, 5], lod=[[0, 3, 5]])}),
+)
+def sequence_reverse(X: Tensor) -> Plan:
+    """Reverses the order of the rows within each sequence."""
+    x, offsets = X.data, X.lod[0]
+    out = Output(x.shape, dtype_name(x), X.lod)
+    return moving(
+        Plan({"Y": out}, "sequence_reverse", (x, offsets, len(offsets) - 1, row_bytes(x)))
+    )
