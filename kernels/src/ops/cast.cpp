@@ -18,7 +18,7 @@ namespace {
 
 using simd::Half;
 
-constexpr int64_t kBlock = 512;
+constexpr int64_t kBlock = 256;
 
 // Any byte may arrive as a bool.
 enum class Bool : uint8_t {};
@@ -112,6 +112,12 @@ struct Dtypes {
 using Numeric = Dtypes<Bool, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t,
                        uint64_t, Half, float, double>;
 
+// Keeps memory busy during the passes that do not touch it. The addresses need not be valid.
+constexpr int64_t kAhead = 2 * kBlock;
+[[gnu::always_inline]] inline void prefetch(In<std::byte> from, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((from + at).address());
+}
+
 // Pixels to floats is the commonest cast by far, and worth a loop of its own.
 constexpr int64_t kUint8 = 5, kFloat32 = 10;
 
@@ -128,6 +134,8 @@ void cast(Context& context, std::byte* out, In<std::byte> x, int64_t count, int6
     for (; at < end; at += kBlock) {
       const int64_t size = std::min(kBlock, end - at);
       const void* values = (x + at * source.size).address();
+      prefetch(x + (at + kAhead) * source.size, kBlock * source.size);
+      prefetch(In<std::byte>(out) + (at + kAhead) * out_size, kBlock * out_size);
       if (widen) widen(narrow ? wide : out + at * out_size, values, size);
       if (narrow) narrow(out + at * out_size, widen ? wide : values, size);
     }
