@@ -34,6 +34,7 @@ class Slot:
     optional: bool = False
     is_list: bool = False
     steers: bool = False
+    shape: tuple[int, ...] | None = None  # -1 for any size.
 
     @property
     def steers_plan(self) -> bool:
@@ -58,6 +59,12 @@ class Slot:
             raise InvalidArgumentError(
                 f"{self.name} has rank {data.ndim} (shape {list(data.shape)}), "
                 f"but must have rank {_span(self.rank)}"
+            )
+        if self.shape and any(
+            w not in (-1, n) for w, n in zip(self.shape, data.shape, strict=True)
+        ):
+            raise InvalidArgumentError(
+                f"{self.name} has shape {list(data.shape)}, but must have {list(self.shape)}"
             )
         if not self.lod_levels[0] <= len(lod) <= self.lod_levels[1]:
             raise InvalidArgumentError(self._lod_problem(len(lod)))
@@ -176,8 +183,8 @@ class Signature:
         self.attrs = {attr.name: attr for attr in attrs}
         self.lod = lod
         self.example = example
-        self._required = [slot.name for slot in inputs if not slot.optional]
-        self._required += [attr.name for attr in attrs if attr.required]
+        self.required = [slot.name for slot in inputs if not slot.optional]
+        self.required += [attr.name for attr in attrs if attr.required]
         self._defaults = dict.fromkeys(self.inputs) | {attr.name: attr.default for attr in attrs}
 
     def check(self, inputs: Tensors, attrs: Mapping[str, Attribute]) -> dict[str, Any]:
@@ -193,7 +200,7 @@ class Signature:
             if attr is None:
                 raise InvalidArgumentError(unknown_name("attribute", name, self.attrs))
             arguments[name] = attr.check(value)
-        for name in self._required:
+        for name in self.required:
             if arguments[name] is None:
                 raise InvalidArgumentError(self._missing(arguments))
         return arguments
@@ -208,7 +215,7 @@ class Signature:
             f"input {name}"
             if name in self.inputs
             else f"attribute {name} ({self.attrs[name].type_name})"
-            for name in self._required
+            for name in self.required
             if arguments[name] is None
         ]
         return f"missing {', '.join(missing)}"

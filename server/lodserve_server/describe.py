@@ -30,6 +30,7 @@ def _slot(slot: Slot) -> target_pb2.SlotSpec:
         max_lod_levels=slot.lod_levels[1],
         optional=slot.optional,
         is_list=slot.is_list,
+        shape=slot.shape,
     )
 
 

@@ -49,25 +49,26 @@ class Repeat:
 class Repeats:
     """Keeps one Repeat for each transport and size of message."""
 
-    def __init__(self) -> None:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._known: dict[_Key, Repeat | None] = {}
         self._misses: Counter[_Key] = Counter()
 
-    def find(self, exchange: Exchange, catalog: Catalog) -> Repeat | None:
+    def find(self, exchange: Exchange) -> Repeat | None:
         message = exchange.message
         repeat = self._known.get((type(exchange), len(message)))
-        if repeat is None:
+        if repeat is None or repeat.target.signature.name in self._catalog.hidden:
             return None
         for piece, position in repeat.unchanged:
             if not message.startswith(piece, position):
                 return None
-        return repeat if catalog.find(repeat.target.signature.name) is repeat.target else None
+        return repeat
 
     def learn(self, call: Preparation) -> None:
         """Takes note of a successful call."""
+        exchange = call.exchange
         if not call.fills_reply:
             return
-        exchange = call.exchange
         key = (type(exchange), len(exchange.message))
         if key not in self._misses and len(self._misses) == _MOST_SIZES:
             self._misses.clear()

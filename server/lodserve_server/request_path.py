@@ -12,6 +12,8 @@ from lodserve_server.call_log import Metadata, log, log_failure, log_success, re
 from lodserve_server.catalog import Catalog
 from lodserve_server.exchange import Exchange
 from lodserve_server.metrics.calls import CallStats, TargetStats
+from lodserve_server.pipelines.pipeline import PipelineCall
+from lodserve_server.pipelines.scheduler import Scheduler
 from lodserve_server.preparation import Preparation
 from lodserve_server.repeats import Repeats
 from lodserve_server.settings import Settings
@@ -27,7 +29,8 @@ class RequestPath:
         self.pool = pool
         self.admission = Admission(len(pool.workers()), settings.max_queue)
         self.stats = CallStats()
-        self._repeats = Repeats()
+        self._repeats = Repeats(catalog)
+        self.scheduler = Scheduler(pool, self.stats)
         self._logs_successes = log.isEnabledFor(logging.DEBUG)
 
     async def serve(self, exchange: Exchange, timeout: float | None, metadata: Metadata) -> bytes:
@@ -37,7 +40,7 @@ class RequestPath:
         self.stats.received_bytes += len(exchange.message)
         stats = self.stats.unknown
         try:
-            repeat = self._repeats.find(exchange, self.catalog)
+            repeat = self._repeats.find(exchange)
             target = repeat.target if repeat else self.catalog.find(exchange.target_name())
             stats = self.stats.of(target.signature.name)
             with self.admission:
@@ -48,7 +51,11 @@ class RequestPath:
                     call = Preparation(target, exchange, self.settings.max_output_size)
                     work, args, checked = call.plan.work, call.args, call.checked_at
                 submitted = perf_counter()
-                job = await self.pool.run(work, args, deadline and deadline - submitted)
+                job = await (
+                    self.scheduler.run(work)
+                    if isinstance(work, PipelineCall)
+                    else self.pool.run(work, args, deadline and deadline - submitted)
+                )
                 resumed = perf_counter()
                 if call:
                     call.encode()
@@ -70,6 +77,9 @@ class RequestPath:
         if self._logs_successes:
             log_success(metadata, stats.name, timings)
         return reply
+
+    def queue_depth(self) -> int:
+        return self.pool.queue_depth() + self.scheduler.queue_depth()
 
     def _record_failure(
         self, cause: Exception, stats: TargetStats, metadata: Metadata

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import logging
 import signal
+from collections.abc import Mapping
 from contextlib import AsyncExitStack, closing
 
 import grpc
@@ -20,7 +21,10 @@ from lodserve_server.logs import fields
 from lodserve_server.metrics.board import BoardCollector
 from lodserve_server.metrics.collector import ServerCollector
 from lodserve_server.metrics.exporter import export_metrics
+from lodserve_server.metrics.pipelines import PipelineCollector
 from lodserve_server.metrics.rpcs import RpcCollector
+from lodserve_server.pipelines.scope import Resources
+from lodserve_server.pipelines.watcher import PipelineState, Watcher
 from lodserve_server.ports import format_address, listen
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.health import HealthService
@@ -48,8 +52,10 @@ async def _serve(settings: Settings) -> None:
         pool = stack.enter_context(closing(_start_pool(core_plan, pin=not settings.no_pin)))
         path = RequestPath(settings, Catalog(), pool)
 
+        pipelines = await _load_pipelines(path, core_plan, stack)
+
         rpcs = RpcCollector()
-        server = _grpc_server(path, core_plan, stopping, rpcs)
+        server = _grpc_server(path, InferenceService(path, core_plan, pipelines), stopping, rpcs)
         address = format_address(settings.host, listen(server, settings.host, settings.port))
         await server.start()
         stack.push_async_callback(server.stop, None)
@@ -57,7 +63,12 @@ async def _serve(settings: Settings) -> None:
         metrics_address = None
         if not settings.no_metrics:
             host = settings.metrics_host or settings.host
-            collectors = [ServerCollector(path, core_plan), rpcs, BoardCollector(pool.workers())]
+            collectors = [
+                ServerCollector(path, core_plan),
+                PipelineCollector(pipelines, path.stats),
+                rpcs,
+                BoardCollector(pool.workers()),
+            ]
             exporter = export_metrics(host, settings.metrics_port, collectors)
             metrics_address = format_address(host, stack.enter_context(exporter))
 
@@ -69,6 +80,21 @@ async def _serve(settings: Settings) -> None:
         await stopping.wait()
         log.info("stopping", extra=fields(in_flight=path.admission.in_flight))
         await server.stop(settings.grace)
+
+
+async def _load_pipelines(
+    path: RequestPath, core_plan: CorePlan, stack: AsyncExitStack
+) -> Mapping[str, PipelineState]:
+    """Returns a live view of their states, once they are warm."""
+    settings = path.settings
+    if settings.pipelines is None:
+        return {}
+    resources = Resources.of(settings, core_plan)
+    watcher = Watcher(settings.pipelines, resources, path.catalog, path.scheduler)
+    await watcher.load_all()
+    if settings.reload_interval:
+        stack.callback(asyncio.create_task(watcher.watch(settings.reload_interval)).cancel)
+    return watcher.states
 
 
 def _log_start(address: str, metrics_address: str | None, core_plan: CorePlan, pool: Pool) -> None:
@@ -100,7 +126,7 @@ def _start_pool(core_plan: CorePlan, *, pin: bool) -> Pool:
 
 
 def _grpc_server(
-    path: RequestPath, core_plan: CorePlan, stopping: asyncio.Event, rpcs: RpcCollector
+    path: RequestPath, inference: InferenceService, stopping: asyncio.Event, rpcs: RpcCollector
 ) -> grpc.aio.Server:
     server = grpc.aio.server(
         options=[
@@ -112,7 +138,6 @@ def _grpc_server(
             ("grpc.keepalive_permit_without_calls", 1),
         ]
     )
-    inference = InferenceService(path, core_plan)
     health = HealthService([inference.name], stopping)
     reflection = ReflectionService([inference.name, health.name])
     for service in (inference, health, reflection):

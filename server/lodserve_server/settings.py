@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import click
@@ -49,6 +50,21 @@ class Settings:
         "auto", "auto, big, little, all, or a list such as 0-3,6.", metavar="CORES"
     )
     no_pin: bool = _setting(False, "Let the system move workers between cores.", is_flag=True)
+    pipelines: Path | None = _setting(  # noqa: RUF009
+        None, "A folder of pipelines to serve.", type=click.Path(path_type=Path), metavar="DIR"
+    )
+    reload_interval: float = _setting(
+        1.0,
+        "How often to look for changed pipelines; 0 for never.",
+        type=click.FloatRange(0, 86400),
+        metavar="SECONDS",
+    )
+    max_image_pixels: int = _setting(
+        50_000_000,
+        "The most pixels in the encoded images of one call.",
+        type=click.IntRange(1),
+        metavar="COUNT",
+    )
     max_message_size: int = _setting(
         64 * MIB, "The largest request or reply.", type=ByteSize(2**31 - 1), show_default="64MiB"
     )

@@ -76,7 +76,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("version", "isa", "uptime_seconds", "core_plan", "workers", "queue_depth", "in_flight", "targets", "duration_bounds_seconds")
+    __slots__ = ("version", "isa", "uptime_seconds", "core_plan", "workers", "queue_depth", "in_flight", "targets", "duration_bounds_seconds", "pipelines")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ISA_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +86,7 @@ class StatusResponse(_message.Message):
     IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     DURATION_BOUNDS_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINES_FIELD_NUMBER: _ClassVar[int]
     version: str
     isa: str
     uptime_seconds: float
@@ -95,7 +96,20 @@ class StatusResponse(_message.Message):
     in_flight: int
     targets: _containers.RepeatedCompositeFieldContainer[TargetStats]
     duration_bounds_seconds: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, version: _Optional[str] = ..., isa: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., core_plan: _Optional[_Union[CorePlan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., queue_depth: _Optional[int] = ..., in_flight: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[TargetStats, _Mapping]]] = ..., duration_bounds_seconds: _Optional[_Iterable[float]] = ...) -> None: ...
+    pipelines: _containers.RepeatedCompositeFieldContainer[PipelineStatus]
+    def __init__(self, version: _Optional[str] = ..., isa: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., core_plan: _Optional[_Union[CorePlan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., queue_depth: _Optional[int] = ..., in_flight: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[TargetStats, _Mapping]]] = ..., duration_bounds_seconds: _Optional[_Iterable[float]] = ..., pipelines: _Optional[_Iterable[_Union[PipelineStatus, _Mapping]]] = ...) -> None: ...
+
+class PipelineStatus(_message.Message):
+    __slots__ = ("name", "ready", "error", "loaded_at")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    LOADED_AT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    ready: bool
+    error: str
+    loaded_at: float
+    def __init__(self, name: _Optional[str] = ..., ready: bool = ..., error: _Optional[str] = ..., loaded_at: _Optional[float] = ...) -> None: ...
 
 class CorePlan(_message.Message):
     __slots__ = ("choice", "reason", "allowed_cpus", "quota_cpus")

@@ -26,7 +26,7 @@ class Target(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., doc: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[SlotSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[SlotSpec, _Mapping]]] = ..., attrs: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ..., lod_rule: _Optional[str] = ...) -> None: ...
 
 class SlotSpec(_message.Message):
-    __slots__ = ("name", "doc", "dtypes", "min_rank", "max_rank", "min_lod_levels", "max_lod_levels", "optional", "is_list")
+    __slots__ = ("name", "doc", "dtypes", "min_rank", "max_rank", "min_lod_levels", "max_lod_levels", "optional", "is_list", "shape")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DOC_FIELD_NUMBER: _ClassVar[int]
     DTYPES_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class SlotSpec(_message.Message):
     MAX_LOD_LEVELS_FIELD_NUMBER: _ClassVar[int]
     OPTIONAL_FIELD_NUMBER: _ClassVar[int]
     IS_LIST_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
     name: str
     doc: str
     dtypes: _containers.RepeatedScalarFieldContainer[_tensor_pb2.DataType]
@@ -45,7 +46,8 @@ class SlotSpec(_message.Message):
     max_lod_levels: int
     optional: bool
     is_list: bool
-    def __init__(self, name: _Optional[str] = ..., doc: _Optional[str] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., min_rank: _Optional[int] = ..., max_rank: _Optional[int] = ..., min_lod_levels: _Optional[int] = ..., max_lod_levels: _Optional[int] = ..., optional: bool = ..., is_list: bool = ...) -> None: ...
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., doc: _Optional[str] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., min_rank: _Optional[int] = ..., max_rank: _Optional[int] = ..., min_lod_levels: _Optional[int] = ..., max_lod_levels: _Optional[int] = ..., optional: bool = ..., is_list: bool = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AttributeSpec(_message.Message):
     __slots__ = ("name", "doc", "type", "is_list", "required", "default_value", "minimum", "maximum", "choices")

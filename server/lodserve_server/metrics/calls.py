@@ -2,7 +2,8 @@
 prometheus-client's own histograms cost several times more."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 from lodserve_proto.codec import Timings
 
@@ -34,6 +35,11 @@ class TargetStats:
         self.requests: Counter[str] = Counter()
         self.duration = Histogram()
         self.stages = {stage: Histogram() for stage in Timings._fields}
+        self.steps: defaultdict[str, Histogram] = defaultdict(Histogram)
+
+    def record_steps(self, seconds: Mapping[str, float]) -> None:
+        for step, spent in seconds.items():
+            self.steps[step].observe(spent)
 
     def record_success(self, seconds: float, timings: Timings) -> None:
         self.requests["OK"] += 1

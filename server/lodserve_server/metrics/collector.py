@@ -70,7 +70,7 @@ class ServerCollector(Collector):
     def _load(self) -> Iterator[Metric]:
         path = self._path
         yield GaugeMetricFamily(
-            "lodserve_queue_depth", "Jobs that wait for a worker.", path.pool.queue_depth()
+            "lodserve_queue_depth", "Jobs that wait for a worker.", path.queue_depth()
         )
         yield GaugeMetricFamily(
             "lodserve_in_flight_requests",

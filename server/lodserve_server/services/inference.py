@@ -1,7 +1,7 @@
 """lodserve.v1.InferenceService."""
 
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 
 from lodserve_kernels import isa
 from lodserve_proto import codec
@@ -10,6 +10,7 @@ from lodserve_server import version
 from lodserve_server.cores.plan import CorePlan
 from lodserve_server.describe import describe
 from lodserve_server.metrics.calls import BOUNDS_SECONDS
+from lodserve_server.pipelines.watcher import PipelineState
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.rpc import Context, Method, query, unary
 from lodserve_server.services.run_exchange import RunExchange
@@ -18,7 +19,10 @@ from lodserve_server.services.run_exchange import RunExchange
 class InferenceService:
     name = codec.SERVICE
 
-    def __init__(self, path: RequestPath, core_plan: CorePlan) -> None:
+    def __init__(
+        self, path: RequestPath, core_plan: CorePlan, pipelines: Mapping[str, PipelineState]
+    ) -> None:
+        self._pipelines = pipelines
         self._path = path
         self._core_plan = core_plan
         self._started = time.monotonic()
@@ -58,7 +62,7 @@ class InferenceService:
                 {field: getattr(worker, field) for field in pb.Worker.DESCRIPTOR.fields_by_name}
                 for worker in path.pool.workers()
             ],
-            queue_depth=path.pool.queue_depth(),
+            queue_depth=path.queue_depth(),
             in_flight=path.admission.in_flight,
             targets=[
                 pb.TargetStats(
@@ -70,4 +74,13 @@ class InferenceService:
                 for stats in path.stats.called()
             ],
             duration_bounds_seconds=BOUNDS_SECONDS,
+            pipelines=[
+                pb.PipelineStatus(
+                    name=name,
+                    ready=bool(state.loaded_at),
+                    error=state.error,
+                    loaded_at=state.loaded_at,
+                )
+                for name, state in sorted(self._pipelines.items())
+            ],
         )

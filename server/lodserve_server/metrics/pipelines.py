@@ -1,0 +1,36 @@
+"""The state of each pipeline's folder, and the time of its steps."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from lodserve_server.metrics.calls import CallStats
+from lodserve_server.metrics.collector import add_histogram
+from lodserve_server.pipelines.watcher import PipelineState
+
+
+class PipelineCollector(Collector):
+    def __init__(self, states: Mapping[str, PipelineState], stats: CallStats) -> None:
+        self._states = states
+        self._stats = stats
+
+    def collect(self) -> Iterator[Metric]:
+        ready = GaugeMetricFamily(
+            "lodserve_pipeline_ready", "1 if some version of it serves.", labels=["target"]
+        )
+        broken = GaugeMetricFamily(
+            "lodserve_pipeline_broken", "1 if its folder failed to load.", labels=["target"]
+        )
+        for state in list(self._states.values()):
+            ready.add_metric([state.name], state.loaded_at is not None)
+            broken.add_metric([state.name], bool(state.error))
+        steps = HistogramMetricFamily(
+            "lodserve_step_duration_seconds",
+            "Time in each step of a pipeline, once for each batch.",
+            labels=["target", "step"],
+        )
+        for stats in self._stats.called():
+            for step, histogram in list(stats.steps.items()):
+                add_histogram(steps, [stats.name, step], histogram)
+        yield from (ready, broken, steps)

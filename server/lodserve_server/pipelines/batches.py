@@ -1,0 +1,77 @@
+"""Joins requests along their outermost level, and splits the result again.
+
+An item is an image, a sequence of the outermost LoD level, or a row where there is no LoD.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from lodserve_kernels.signature import Signature
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.lod import offsets_of
+from lodserve_proto.tensor import Tensor, trusted_tensor
+
+
+def count_items(signature: Signature, arguments: Mapping[str, Any]) -> int | None:
+    """None if the inputs disagree, in which case the request runs alone."""
+    counts = {_count(arguments[name]) for name in signature.inputs}
+    return counts.pop() if len(counts) == 1 else None
+
+
+def joining_key(signature: Signature, arguments: Mapping[str, Any]) -> Hashable:
+    """Equal for requests that can be joined."""
+    tensors = [arguments[name] for name in signature.inputs]
+    forms = [(t.data.shape[1:], len(t.lod)) for t in tensors if isinstance(t, Tensor)]
+    return (*forms, repr([arguments[name] for name in signature.attrs]))
+
+
+def join(signature: Signature, requests: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    joined = dict(requests[0])
+    for name, slot in signature.inputs.items():
+        parts = [request[name] for request in requests]
+        joined[name] = [t for part in parts for t in part] if slot.is_list else _concatenate(parts)
+    return joined
+
+
+def split(outputs: Mapping[str, Tensor], counts: Sequence[int]) -> list[dict[str, Tensor]]:
+    for name, tensor in outputs.items():
+        if _count(tensor) != sum(counts):
+            raise InvalidArgumentError(
+                f"output {name} has no row or outermost sequence for each item of a batch"
+            )
+    return [
+        {name: _slice(tensor, begin, end) for name, tensor in outputs.items()}
+        for begin, end in pairwise(accumulate(counts, initial=0))
+    ]
+
+
+def _count(value: Tensor | list[Tensor]) -> int | None:
+    if isinstance(value, list):
+        return sum(_count_images(tensor) for tensor in value)
+    if value.lod:
+        return len(value.lod[0]) - 1
+    return len(value.data) if value.data.ndim else None
+
+
+def _count_images(tensor: Tensor) -> int:
+    data = tensor.data
+    return data.size if data.dtype == object else len(data) if data.ndim == 4 else 1
+
+
+def _concatenate(parts: Sequence[Tensor]) -> Tensor:
+    lod = tuple(
+        offsets_of(np.concatenate([np.diff(level) for level in levels]))
+        for levels in zip(*(part.lod for part in parts), strict=True)
+    )
+    return trusted_tensor(np.concatenate([part.data for part in parts]), lod)
+
+
+def _slice(tensor: Tensor, begin: int, end: int) -> Tensor:
+    lod = []
+    for level in tensor.lod:
+        lod.append(offsets_of(np.diff(level[begin : end + 1])))
+        begin, end = level[begin], level[end]
+    return trusted_tensor(tensor.data[begin:end], tuple(lod))

@@ -1,0 +1,63 @@
+"""A pass over made-up inputs, which proves a pipeline and warms it up."""
+
+import dataclasses
+
+import numpy as np
+
+from lodserve_proto.dtypes import Array, dtype_name
+from lodserve_proto.errors import InternalError, InvalidArgumentError
+from lodserve_proto.tensor import Tensor, as_tensors
+from lodserve_server.pipelines import batches
+from lodserve_server.pipelines.loading import FILE_NAME
+from lodserve_server.pipelines.pipeline import Observer, Pipeline
+from lodserve_server.pipelines.step import Run
+from lodserve_server.pipelines.steps.operator import OperatorStep
+from lodserve_server.pipelines.table import inside
+
+# These count rows from the start of the whole batch, which a dry run may have none of.
+_BATCH_POSITIONS = {"Index", "MaxIndex"}
+
+
+def dry_run(pipeline: Pipeline, observe: Observer | None = None) -> Run:
+    """Also narrows each output's declaration to the dtype and rank that it turns out to have."""
+    signature = pipeline.signature
+    assert signature.example
+    with inside(f"{signature.name}/{FILE_NAME}: dry run"):
+        try:
+            run = Run(signature.check(as_tensors(signature.example.inputs), {}))
+            outputs = pipeline.run(run, observe)
+            if pipeline.batching:
+                with inside("batching"):
+                    _check_batching(pipeline, run, outputs)
+        except InternalError as error:
+            cause = error.__cause__
+            failed = str(error).partition(";")[0]
+            raise InvalidArgumentError(f"{failed}: {type(cause).__name__}: {cause}") from cause
+    for name, tensor in outputs.items():
+        slot, rank = signature.outputs[name], tensor.data.ndim
+        dtypes = slot.dtypes if len(slot.dtypes) == 1 else (dtype_name(tensor.data),)
+        signature.outputs[name] = dataclasses.replace(slot, dtypes=dtypes)
+        if all(each.rank[0] == each.rank[1] or each.is_list for each in signature.inputs.values()):
+            signature.outputs[name] = dataclasses.replace(slot, dtypes=dtypes, rank=(rank, rank))
+    return run
+
+
+def _check_batching(pipeline: Pipeline, run: Run, alone: dict[str, Tensor]) -> None:
+    for name, key in pipeline.results.items():
+        step, _, slot = key.partition(".")
+        if isinstance(pipeline.steps.get(step), OperatorStep) and slot in _BATCH_POSITIONS:
+            raise InvalidArgumentError(f"output {name} holds positions in the whole batch")
+    items = batches.count_items(pipeline.signature, run.arguments)
+    if items is None:
+        raise InvalidArgumentError("every input must have the same number of items")
+    joined = batches.join(pipeline.signature, [run.arguments] * 2)
+    _, second = batches.split(pipeline.run(Run(joined)), [items] * 2)
+    for name, want in alone.items():
+        if not _alike(second[name].data, want.data):
+            raise InvalidArgumentError(f"output {name} changes when requests are joined")
+
+
+def _alike(got: Array, want: Array) -> bool:
+    if got.shape != want.shape or want.dtype.kind != "f":
+        return np.array_equal(got, want)
+    return np.allclose(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)

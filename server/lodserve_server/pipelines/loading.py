@@ -1,0 +1,147 @@
+"""From a folder to a pipeline. Every error names the file, the place in it, and the cause."""
+
+import dataclasses
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+
+from lodserve_kernels.signature import Example, Signature, Slot
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.wording import shown
+from lodserve_server.pipelines.declarations import InputDeclaration, read_attr, read_input
+from lodserve_server.pipelines.files import read_text
+from lodserve_server.pipelines.pipeline import Batching, Pipeline
+from lodserve_server.pipelines.scope import Resources, Scope
+from lodserve_server.pipelines.step import Step
+from lodserve_server.pipelines.steps.images import ImageStep
+from lodserve_server.pipelines.steps.model import ModelStep
+from lodserve_server.pipelines.steps.operator import OperatorStep
+from lodserve_server.pipelines.steps.python import PythonStep
+from lodserve_server.pipelines.table import Table, inside
+
+FILE_NAME = "pipeline.toml"
+FORMAT = 1
+
+# A step's kind is given by which of these keys it has.
+_STEP_KINDS: dict[str, Callable[[Table, Scope], Step]] = {
+    "op": OperatorStep,
+    "model": ModelStep,
+    "python": PythonStep,
+}
+_KEYS = ["format", "doc", "threads", "batching", "inputs", "attrs", "steps", "outputs"]
+
+
+def load_pipeline(folder: Path, resources: Resources) -> Pipeline:
+    """Reads and checks it, and opens its models. It runs nothing: see dry_run.py."""
+    with inside(f"{folder.name}/{FILE_NAME}"):
+        document = _read_document(folder / FILE_NAME)
+        latency = document.choice("threads", "throughput", "latency") == "latency"
+        scope = Scope(folder, resources, latency=latency)
+        inputs = _read_inputs(document, scope)
+        _read_attrs(document, scope)
+
+        decoders = {name: ImageStep(name, scope) for name in inputs if inputs[name].is_image}
+        for name, decoder in decoders.items():
+            scope.add_outputs(name, decoder.outputs)
+        steps = _read_steps(document, scope)
+        for name, decoder in decoders.items():
+            if inputs[name].may_reduce:
+                decoder.reduce_for(steps.values())
+
+        results, outputs = _read_outputs(document, scope)
+        signature = Signature(
+            folder.name,
+            document.get("doc", "").strip(),
+            inputs=[declared.slot for declared in inputs.values()],
+            outputs=outputs,
+            attrs=list(scope.attrs.values()),
+            example=Example({name: declared.example for name, declared in inputs.items()}),
+        )
+        return Pipeline(
+            signature, {**decoders, **steps}, results, latency, _read_batching(document)
+        )
+
+
+def _read_document(path: Path) -> Table:
+    try:
+        document = Table(tomllib.loads(read_text(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidArgumentError(f"not valid TOML: {error}") from None
+    if "format" not in document.values:
+        raise InvalidArgumentError(f"the file must start with format = {FORMAT}")
+    if (version := document.require("format", int)) != FORMAT:
+        raise InvalidArgumentError(
+            f"format = {version}, but this version of lodserve reads format {FORMAT}"
+        )
+    document.allow(_KEYS)
+    return document
+
+
+def _check_name(name: str, scope: Scope) -> None:
+    if not re.fullmatch(r"[\w-]+", name):
+        raise InvalidArgumentError("a name may hold only letters, digits, _ and -")
+    if scope.has(name):
+        raise InvalidArgumentError("an input already has this name")
+
+
+def _read_inputs(document: Table, scope: Scope) -> dict[str, InputDeclaration]:
+    inputs = {}
+    for name, value in document.require("inputs", dict).items():
+        with inside(f"input {name}"):
+            _check_name(name, scope)
+            inputs[name] = read_input(name, value)
+            scope.add_input(inputs[name].slot)
+    return inputs
+
+
+def _read_attrs(document: Table, scope: Scope) -> None:
+    for name, value in document.get("attrs", dict[str, object]()).items():
+        with inside(f"attribute {name}"):
+            _check_name(name, scope)
+            scope.attrs[name], is_typed = read_attr(name, value)
+            if not is_typed:
+                scope.untyped_attrs.add(name)
+
+
+def _read_steps(document: Table, scope: Scope) -> dict[str, Step]:
+    if isinstance(document.values.get("steps"), list):
+        raise InvalidArgumentError("give each step a name: write [steps.NAME], not [[steps]]")
+    steps = {}
+    for name, value in document.require("steps", dict).items():
+        with inside(f"step {name}"):
+            _check_name(name, scope)
+            table = Table(value)
+            kind = next((key for key in _STEP_KINDS if key in table.values), None)
+            if kind is None:
+                raise InvalidArgumentError(f"it needs one of the keys {', '.join(_STEP_KINDS)}")
+            steps[name] = _STEP_KINDS[kind](table, scope)
+            scope.add_outputs(name, steps[name].outputs)
+    return steps
+
+
+def _read_outputs(document: Table, scope: Scope) -> tuple[dict[str, str], list[Slot]]:
+    results, slots = {}, []
+    for name, value in document.require("outputs", dict).items():
+        with inside(f"output {name}"):
+            table = Table(value if isinstance(value, dict) else {"from": value}, ["from", "doc"])
+            results[name] = scope.key(table.require("from", str), "from")
+            source = scope.slots[results[name]]
+            if source.is_list:
+                raise InvalidArgumentError(f"{shown(results[name])} is a list, not one tensor")
+            doc = table.get("doc", source.doc)
+            slots.append(dataclasses.replace(source, name=name, doc=doc, optional=False))
+    if not results:
+        raise InvalidArgumentError("[outputs] is empty")
+    return results, slots
+
+
+def _read_batching(document: Table) -> Batching | None:
+    if "batching" not in document.values:
+        return None
+    with inside("batching"):
+        table = Table(document.values["batching"], ["max_size", "max_wait_ms"])
+        wait = table.get("max_wait_ms", 2.0)
+        if not 0 <= wait <= 60_000:
+            raise InvalidArgumentError(f"max_wait_ms = {wait}, but must be from 0 to 60000")
+        return Batching(table.integer("max_size", 16, least=1), wait / 1000)

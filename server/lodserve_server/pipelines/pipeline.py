@@ -1,0 +1,92 @@
+"""A loaded pipeline: a target like any operator, whose work is a Python callable."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, ClassVar
+
+from lodserve_kernels._native import stop_if_cancelled
+from lodserve_kernels.plan import Plan
+from lodserve_kernels.signature import Signature
+from lodserve_proto.attributes import Attribute
+from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveError
+from lodserve_proto.tensor import Tensor, Tensors
+from lodserve_server.pipelines.step import Run, Step
+
+Observer = Callable[[str, Mapping[str, Tensor | list[Tensor]]], None]
+
+
+@dataclass(frozen=True)
+class Batching:
+    max_size: int
+    max_wait_seconds: float
+
+
+@dataclass(eq=False)
+class Pipeline:
+    kind: ClassVar[str] = "pipeline"
+
+    signature: Signature
+    steps: dict[str, Step]
+    results: dict[str, str]  # The key of each output.
+    latency: bool
+    batching: Batching | None
+    _dead_after: dict[str, list[str]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        last_use = {}
+        for name, step in self.steps.items():
+            last_use |= {f"{name}.{slot.name}": name for slot in step.outputs}
+            for read in step.reads.values():
+                last_use |= dict.fromkeys(read if isinstance(read, list) else [read], name)
+        for key in self.results.values():
+            last_use.pop(key, None)
+        self._dead_after = {n: [k for k in last_use if last_use[k] == n] for n in self.steps}
+
+    def plan(self, inputs: Tensors, attrs: dict[str, Attribute]) -> Plan:
+        call = PipelineCall(self, self.signature.check(inputs, attrs))
+        return Plan({}, call, (), lambda: call.outputs)
+
+    def run(self, run: Run, observe: Observer | None = None) -> dict[str, Tensor]:
+        """Runs every step on the calling thread."""
+        values: dict[str, Any] = {name: run.arguments[name] for name in self.signature.inputs}
+        for name, step in self.steps.items():
+            stop_if_cancelled()
+            started = perf_counter()
+            try:
+                inputs = {slot: _look_up(values, read) for slot, read in step.reads.items()}
+                outputs = step.run(inputs, run)
+            except LodserveError as error:
+                error.within(f"step {name}")
+                raise
+            except MemoryError:
+                raise
+            except (Exception, SystemExit) as error:
+                raise InternalError(f"step {name} failed; the server's log says why") from error
+            run.step_seconds[name] = perf_counter() - started
+            if observe:
+                observe(name, outputs)
+            values |= {f"{name}.{slot}": value for slot, value in outputs.items()}
+            for key in self._dead_after[name]:
+                values.pop(key, None)
+        return {name: _look_up(values, key) for name, key in self.results.items()}
+
+
+@dataclass(eq=False)
+class PipelineCall:
+    """A checked request. The server gives it to the scheduler; calling it runs it alone."""
+
+    pipeline: Pipeline
+    arguments: dict[str, Any]
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+
+    def __call__(self) -> None:
+        self.outputs = self.pipeline.run(Run(self.arguments))
+
+
+def _look_up(values: Mapping[str, Any], read: str | list[str]) -> Any:
+    if isinstance(read, list):
+        return [_look_up(values, key) for key in read]
+    if read not in values:
+        raise InvalidArgumentError(f"this call does not give {read}")
+    return values[read]

@@ -1,0 +1,191 @@
+"""Decides when a pipeline's call goes to the pool, and with which others.
+
+Calls wait here rather than in the pool's queue, so an operator's call never waits for more than the
+pipelines that are already running.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from time import perf_counter
+
+from lodserve_kernels._native import stop_if_cancelled
+from lodserve_kernels.pool import Pool
+from lodserve_proto.tensor import Tensor
+from lodserve_server.metrics.calls import CallStats
+from lodserve_server.pipelines import batches
+from lodserve_server.pipelines.pipeline import Pipeline, PipelineCall
+from lodserve_server.pipelines.step import Run
+
+
+@dataclass(slots=True)
+class Spent:
+    queue_seconds: float
+    compute_seconds: float
+
+
+class Scheduler:
+    def __init__(self, pool: Pool, stats: CallStats) -> None:
+        self._pool = pool
+        self._stats = stats
+        self._cores = _CoreBudget(len(pool.workers()))
+        self._open: dict[Hashable, _Batch] = {}
+        self._waiting: set[_Batch] = set()
+
+    def queue_depth(self) -> int:
+        return sum(len(batch.calls) for batch in list(self._waiting))
+
+    async def run_within_budget(self, pipeline: Pipeline, work: Callable[[], object]) -> None:
+        async with self._cores.take(everything=pipeline.latency):
+            await self._pool.run(work, (), None)
+
+    async def run(self, call: PipelineCall) -> Spent:
+        """Fills in the call's outputs. Work stops once every call of its batch is cancelled."""
+        arrived = perf_counter()
+        batch = self._join(call)
+        try:
+            await asyncio.shield(batch.task)
+        except asyncio.CancelledError:
+            batch.leave(call)
+            raise
+        if call in batch.errors:
+            raise batch.errors.pop(call)
+        return Spent(batch.started - arrived, batch.finished - batch.started)
+
+    def _join(self, call: PipelineCall) -> "_Batch":
+        pipeline, batching = call.pipeline, call.pipeline.batching
+        items = batches.count_items(pipeline.signature, call.arguments) if batching else None
+        if batching is None or items is None or items >= batching.max_size:
+            batch = _Batch(pipeline)
+            batch.full.set()
+            key = None
+        else:
+            key = (pipeline, batches.joining_key(pipeline.signature, call.arguments))
+            waiting = self._open.get(key)
+            if waiting and waiting.calls and waiting.size + items <= batching.max_size:
+                waiting.add(call, items)
+                return waiting
+            if waiting:
+                waiting.full.set()
+            batch = self._open[key] = _Batch(pipeline)
+        batch.add(call, items or 0)
+        self._waiting.add(batch)
+        batch.task = asyncio.create_task(self._drive(batch, key))
+        batch.task.add_done_callback(lambda _: self._close(batch, key))
+        return batch
+
+    async def _drive(self, batch: "_Batch", key: Hashable) -> None:
+        pipeline = batch.pipeline
+        if pipeline.batching and not batch.full.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(batch.full.wait(), pipeline.batching.max_wait_seconds)
+        # The batch stays open while it waits for a core.
+        async with self._cores.take(everything=pipeline.latency):
+            self._close(batch, key)
+            await self._pool.run(batch.execute, (dict(batch.calls),), None)
+        stats = self._stats.of(pipeline.signature.name)
+        for seconds in batch.step_seconds:
+            stats.record_steps(seconds)
+
+    def _close(self, batch: "_Batch", key: Hashable) -> None:
+        self._waiting.discard(batch)
+        if self._open.get(key) is batch:
+            del self._open[key]
+
+
+class _Batch:
+    task: asyncio.Task[None]
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.calls: dict[PipelineCall, int] = {}  # With their numbers of items.
+        self.full = asyncio.Event()
+        self.errors: dict[PipelineCall, Exception] = {}
+        self.step_seconds: list[dict[str, float]] = []
+        self.started = self.finished = 0.0
+        self._current: Run | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(self.calls.values())
+
+    def add(self, call: PipelineCall, items: int) -> None:
+        self.calls[call] = items
+        if self.pipeline.batching and self.size >= self.pipeline.batching.max_size:
+            self.full.set()
+
+    def leave(self, call: PipelineCall) -> None:
+        del self.calls[call]
+        if not self.calls:
+            self.task.cancel()
+            # After the task has marked its job as cancelled.
+            self.task.add_done_callback(self._interrupt)
+
+    def _interrupt(self, _: object) -> None:
+        if (run := self._current) and (interrupt := run.interrupt):
+            interrupt()
+
+    def execute(self, calls: dict[PipelineCall, int]) -> None:
+        """On a worker."""
+        self.started = perf_counter()
+        if len(calls) == 1 or not self._run_together(calls):
+            for call in calls:
+                stop_if_cancelled()
+                try:
+                    call.outputs = self._run(Run(call.arguments))
+                except Exception as error:
+                    self.errors[call] = error
+        self.finished = perf_counter()
+
+    def _run_together(self, calls: dict[PipelineCall, int]) -> bool:
+        try:
+            joined = batches.join(self.pipeline.signature, [call.arguments for call in calls])
+            results = batches.split(self._run(Run(joined)), list(calls.values()))
+        except Exception:
+            return False  # Running each alone finds the one at fault.
+        for call, outputs in zip(calls, results, strict=True):
+            call.outputs = outputs
+        return True
+
+    def _run(self, run: Run) -> dict[str, Tensor]:
+        self._current = run
+        try:
+            outputs = self.pipeline.run(run)
+        finally:
+            self._current = None
+        self.step_seconds.append(run.step_seconds)
+        return outputs
+
+
+class _CoreBudget:
+    """Hands out cores in order of arrival: one to a call, or all of them."""
+
+    def __init__(self, cores: int) -> None:
+        self._total = self._free = cores
+        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
+
+    @asynccontextmanager
+    async def take(self, *, everything: bool) -> AsyncIterator[None]:
+        cores = self._total if everything else 1
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.append((cores, turn))
+        self._hand_out()
+        try:
+            await turn
+            yield
+        finally:
+            if not turn.cancelled():
+                self._free += cores
+            self._hand_out()
+
+    def _hand_out(self) -> None:
+        while self._waiting:
+            cores, turn = self._waiting[0]
+            if not turn.cancelled():
+                if cores > self._free:
+                    return
+                self._free -= cores
+                turn.set_result(None)
+            self._waiting.popleft()

@@ -1,0 +1,116 @@
+"""What a step can refer to while its pipeline is being loaded."""
+
+import dataclasses
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lodserve_kernels.signature import Attr, Slot
+from lodserve_proto.attributes import Attribute, as_attributes
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.wording import shown, unknown_name
+from lodserve_server.cores.plan import CorePlan
+from lodserve_server.settings import Settings
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the server grants every pipeline."""
+
+    fast_cpus: tuple[int, ...]
+    pin: bool
+    max_output_size: int
+    max_image_pixels: int
+
+    @classmethod
+    def of(cls, settings: Settings, plan: CorePlan) -> "Resources":
+        fastest = min(core.core_class for core in plan.cores)
+        cpus = tuple(core.cpu for core in plan.cores if core.core_class == fastest)
+        return cls(cpus, not settings.no_pin, settings.max_output_size, settings.max_image_pixels)
+
+
+class StepAttrs:
+    """A step's attributes: fixed ones, and "$name" for one of the pipeline's."""
+
+    def __init__(self, values: dict[str, Any], scope: "Scope") -> None:
+        self.fixed: dict[str, Attribute] = {}
+        self.variable: dict[str, str] = {}
+        for key, value in as_attributes(values).items():
+            if not (isinstance(value, str) and value.startswith("$")):
+                self.fixed[key] = value
+            elif value[1:] in scope.attrs:
+                self.variable[key] = value[1:]
+            else:
+                problem = unknown_name("attribute", value[1:], scope.attrs)
+                raise InvalidArgumentError(f"{key}: {problem}")
+
+    def given(self, arguments: dict[str, Any]) -> dict[str, Attribute]:
+        return self.fixed | {key: arguments[name] for key, name in self.variable.items()}
+
+
+class Scope:
+    """A value is known by a key: an input's name, or "step.Output"."""
+
+    def __init__(self, folder: Path, resources: Resources, *, latency: bool) -> None:
+        self.folder = folder
+        self.resources = resources
+        self.latency = latency
+        self.attrs: dict[str, Attr] = {}
+        self.untyped_attrs: set[str] = set()
+        self.slots: dict[str, Slot] = {}
+        self._keys: dict[str, str] = {}
+
+    def add_input(self, slot: Slot) -> None:
+        self.slots[slot.name] = slot
+        self._keys[slot.name] = slot.name
+
+    def add_outputs(self, step: str, outputs: list[Slot]) -> None:
+        """The step's name alone stands for its first output."""
+        self._keys[step] = f"{step}.{outputs[0].name}"
+        for slot in outputs:
+            key = f"{step}.{slot.name}"
+            self.slots[key], self._keys[key] = slot, key
+
+    def has(self, name: str) -> bool:
+        return name in self._keys
+
+    def key(self, reference: object, what: str) -> str:
+        if not isinstance(reference, str):
+            raise InvalidArgumentError(
+                f"{what} = {shown(reference)}, but must name an input or an earlier step's output"
+            )
+        if reference not in self._keys:
+            raise InvalidArgumentError(f"{what}: {unknown_name('value', reference, self._keys)}")
+        return self._keys[reference]
+
+    def adopt(self, name: str, declared: Attr) -> None:
+        """Gives a pipeline's attribute the type and range of the operator's that it sets."""
+        own = self.attrs[name]
+        default = None if own.default is None else declared.check(own.default)
+        if name in self.untyped_attrs:
+            self.untyped_attrs.remove(name)
+            self.attrs[name] = dataclasses.replace(
+                declared,
+                name=name,
+                default=default,
+                doc=own.doc or declared.doc,
+                minimum=declared.minimum if own.minimum is None else own.minimum,
+                maximum=declared.maximum if own.maximum is None else own.maximum,
+                choices=own.choices or declared.choices,
+            )
+
+    def file(self, name: str) -> Path:
+        path = self.folder / name.replace("\\", "/")
+        if not path.is_file():
+            raise InvalidArgumentError(f"the folder has no file {shown(name)}")
+        return path
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InvalidArgumentError(
+            f"this needs {module.partition('.')[0]}: install lodserve with its extra [{extra}]"
+        ) from None

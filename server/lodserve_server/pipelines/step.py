@@ -1,0 +1,40 @@
+"""What every kind of step has in common."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from lodserve_kernels.signature import Slot
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.tensor import Tensor, Tensors
+
+
+@dataclass
+class Run:
+    """One pass through a pipeline."""
+
+    arguments: dict[str, Any]  # Checked inputs and attributes, by name.
+    # While a step cannot check for cancellation itself, another thread may call this to stop it.
+    interrupt: Callable[[], None] | None = None
+    step_seconds: dict[str, float] = field(default_factory=dict)
+
+
+class Step(Protocol):
+    """Built from its table and the scope. Several workers may run it at once."""
+
+    @property
+    def reads(self) -> Mapping[str, str | list[str]]:
+        """The key of each of its inputs."""
+
+    @property
+    def outputs(self) -> list[Slot]: ...
+
+    def run(self, inputs: Tensors, run: Run) -> Mapping[str, Tensor | list[Tensor]]: ...
+
+
+def single(inputs: Tensors, name: str) -> Tensor:
+    """An input that is not a list."""
+    value = inputs[name]
+    if isinstance(value, Tensor):
+        return value
+    raise InvalidArgumentError(f"{name} is a list of images; pass it through prepare_image first")

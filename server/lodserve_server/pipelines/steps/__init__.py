@@ -1,0 +1,1 @@
+"""The kinds of step. Each imports its library only when a pipeline uses it."""

@@ -1,0 +1,62 @@
+"""A step that is a Python function in the pipeline's folder."""
+
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+
+from lodserve_kernels.signature import Slot
+from lodserve_proto.dtypes import NUMERIC, TEXT
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.tensor import Tensor, Tensors
+from lodserve_proto.wording import shown
+from lodserve_server.pipelines.files import read_bytes
+from lodserve_server.pipelines.scope import Scope, StepAttrs
+from lodserve_server.pipelines.step import Run
+from lodserve_server.pipelines.table import Table
+
+
+class PythonStep:
+    def __init__(self, table: Table, scope: Scope) -> None:
+        table.allow(["python", "inputs", "attrs", "outputs"])
+        file, _, function = table.require("python", str).rpartition(":")
+        if not file:
+            raise InvalidArgumentError('python must name a file and a function, as "steps.py:tidy"')
+        inputs = table.require("inputs", dict)
+        self.reads = {name: scope.key(value, name) for name, value in inputs.items()}
+        self._attrs = StepAttrs(table.get("attrs", {}), scope)
+        self._names = table.get("outputs", ["Out"])
+        if not self._names or not all(isinstance(name, str) for name in self._names):
+            raise InvalidArgumentError(f"outputs = {shown(self._names)}, but must list names")
+        self.outputs = [Slot(name, "", NUMERIC + TEXT) for name in self._names]
+        self._function = getattr(_load_module(scope, file), function, None)
+        if not callable(self._function):
+            raise InvalidArgumentError(f"{file} has no function {shown(function)}")
+
+    def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
+        assert self._function
+        result = self._function(**inputs, **self._attrs.given(run.arguments))
+        if not isinstance(result, Mapping):
+            several = isinstance(result, tuple) and len(self._names) > 1
+            result = dict(zip(self._names, result if several else [result], strict=True))
+        try:
+            values = {name: result[name] for name in self._names}
+            return {name: v if isinstance(v, Tensor) else Tensor(v) for name, v in values.items()}
+        except (KeyError, InvalidArgumentError) as error:
+            # The function's fault, not the request's.
+            raise TypeError(f"it must return tensors for {self._names}: {error}") from None
+
+
+def _load_module(scope: Scope, file: str) -> ModuleType:
+    """From source each time, so that a reload sees new code and writes nothing into the folder."""
+    path = scope.file(file)
+    module = ModuleType(f"lodserve_pipeline_{scope.folder.name}_{path.stem}")
+    module.__file__ = str(path)
+    source = read_bytes(path)
+    sys.modules[module.__name__] = module  # dataclasses looks its module up there.
+    try:
+        exec(compile(source, file, "exec"), module.__dict__)
+    except (Exception, SystemExit) as error:
+        raise InvalidArgumentError(f"{file} raised {type(error).__name__}: {error}") from error
+    finally:
+        del sys.modules[module.__name__]
+    return module

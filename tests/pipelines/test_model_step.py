@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+from lodserve import InvalidArgumentError, Tensor
+from support.golden import assert_same
+from support.pipelines import load, onnx_model, scaling_model, write_pipeline
+
+ROWS = """
+[inputs]
+X = { type = "float32", example = [[1, 2]] }
+[steps.model]
+model = "model.onnx"
+input = "X"
+max_batch = 4
+[outputs]
+Out = "model"
+"""
+
+SEQUENCES = """
+[inputs]
+X = { type = "float32", shape = [-1, 2], example_lod = [[0, 1]] }
+[steps.model]
+model = "model.onnx"
+input = "X"
+%s
+[outputs]
+"""
+
+
+@pytest.mark.parametrize("batch", ["N", 1, 3])
+@pytest.mark.parametrize("count", [0, 1, 3, 4, 10])
+def test_any_batch_fits_any_model_and_keeps_its_lod(tmp_path, batch, count):
+    run = load(write_pipeline(tmp_path, ROWS, model_onnx=scaling_model(2, batch)))
+    x = Tensor.from_lengths(np.arange(2 * count, dtype=np.float32).reshape(-1, 2), [0, count])
+    assert_same(run({"X": x})["Out"], Tensor(2 * x.data, x.lod))
+
+
+def test_a_shape_that_the_model_cannot_take_is_the_callers_fault(tmp_path):
+    run = load(write_pipeline(tmp_path, ROWS, model_onnx=scaling_model(2)))
+    with pytest.raises(InvalidArgumentError, match=r"step model: x has shape \[1, 3\].*\[-1, 2\]"):
+        run({"X": [[1, 2, 3]]})
+
+
+@pytest.mark.parametrize(("batch", "length"), [("N", "L"), (1, "L"), (2, 5)])
+@pytest.mark.parametrize("lod", [[[0, 1, 4], [0, 0, 3, 4, 4]], [[0, 0], [0]], [[0, 1], [0, 0]]])
+def test_sequences_are_padded_masked_and_cut_back(tmp_path, batch, length, lod):
+    model = onnx_model(
+        [("Neg", ["x"], "steps", {}), ("ReduceSum", ["mask", "axes"], "lengths", {})],
+        {"x": ("float32", [batch, length, 2]), "mask": ("int64", [batch, length])},
+        {"steps": ("float32", [batch, length, 2]), "lengths": ("int64", [batch, 1])},
+        axes=[1],
+    )
+    text = SEQUENCES % 'sequence_axis = 1\nmask = "mask"' + 'S = "model"\nL = "model.lengths"'
+    x = Tensor(np.arange(2 * lod[-1][-1], dtype=np.float32).reshape(-1, 2), lod)
+    out = load(write_pipeline(tmp_path, text, model_onnx=model))({"X": x})
+    assert_same(out["S"], Tensor(-x.data, lod))
+    assert_same(out["L"], Tensor(np.diff(lod[-1])[:, None], lod[:-1]))
+
+
+def test_a_model_may_take_sequences_last_and_shorten_them(tmp_path):
+    model = onnx_model(
+        [
+            ("MaxPool", ["x"], "pooled", {"kernel_shape": [2], "strides": [2]}),
+            ("Transpose", ["pooled"], "y", {"perm": [0, 2, 1]}),
+        ],
+        {"x": ("float32", ["N", 2, "W"])},
+        {"y": ("float32", ["N", "T", 2])},
+    )
+    text = SEQUENCES % "sequence_axis = 2\nmax_batch = 1\nmin_length = 2" + 'Out = "model"'
+    x = Tensor.from_lengths(np.arange(10).reshape(5, 2), [4, 0, 1])
+    out = load(write_pipeline(tmp_path, text, model_onnx=model))({"X": x})["Out"]
+    assert [rows.tolist() for rows in out.sequences()] == [[[2, 3], [6, 7]], [], [[8, 9]]]
