@@ -20,7 +20,7 @@ def write_pipeline(folder, text, **files):
     for name, content in files.items():
         raw = content if isinstance(content, bytes) else textwrap.dedent(content).encode()
         (folder / ".".join(name.rsplit("_", 1))).write_bytes(raw)
-    (folder / "pipeline.toml").write_text("format = 1\n" + textwrap.dedent(text))
+    (folder / "pipeline.toml").write_text("format = 1\n" + textwrap.dedent(text), "utf-8")
     return folder
 
 

@@ -34,7 +34,7 @@ class Pipeline:
     _dead_after: dict[str, list[str]] = field(init=False)
 
     def __post_init__(self) -> None:
-        last_use = {}
+        last_use: dict[str, str] = {}
         for name, step in self.steps.items():
             last_use |= {f"{name}.{slot.name}": name for slot in step.outputs}
             for read in step.reads.values():

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,7 @@ class Watcher:
 
     async def watch(self, interval: float) -> NoReturn:
         """Acts on a change once two scans in a row agree, as a copy may be under way."""
+        before: Mapping[str, _Fingerprint | None]
         before = {name: state.tried for name, state in self.states.items()}
         while True:
             await asyncio.sleep(interval)

@@ -22,6 +22,7 @@ class ImageStep:
 
     def run(self, inputs: Tensors, run: Run) -> Tensors:
         images = []
+        assert isinstance(inputs["Image"], list)
         for tensor in inputs["Image"]:
             if tensor.data.dtype != object:
                 images.append(tensor)

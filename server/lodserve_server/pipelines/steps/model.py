@@ -45,7 +45,7 @@ class ModelStep:
 
     def _wire(self, table: Table, scope: Scope) -> dict[str, str]:
         wanted = [name for name in self._ports if name != self._mask]
-        given = table.get("inputs", {})
+        given = table.find("inputs", dict) or {}
         if "input" in table.values and wanted:
             given = {wanted[0]: table.values["input"], **given}
         for name in [*given, *filter(None, [self._mask])]:
