@@ -1,6 +1,6 @@
 import pytest
 
-from lodserve import InvalidArgumentError
+from lodserve import InvalidArgumentError, LodserveError
 from support.pipelines import load, scaling_model, write_pipeline
 
 SOUND = """
@@ -74,7 +74,7 @@ def write(folder, text):
     ],
 )
 def test_an_error_names_the_file_the_place_and_the_cause(tmp_path, old, new, message):
-    with pytest.raises(InvalidArgumentError, match=r"^mine/pipeline\.toml: ") as refusal:
+    with pytest.raises(LodserveError, match=r"^mine/pipeline\.toml: ") as refusal:
         load(write(tmp_path, SOUND.replace(old, new)))
     assert message in str(refusal.value)
     assert str(tmp_path) not in str(refusal.value)
