@@ -14,6 +14,7 @@ import lodserve
 from lodserve_server import version
 from lodserve_server.metrics.board import BoardCollector
 from support.board import command_on, make_hot_board
+from support.pipelines import write_pipeline
 from support.server import Server, wait_until
 from support.slow import slow_call
 
@@ -63,9 +64,14 @@ def test_an_idle_server_takes_at_most_90_mb(used):
 @pytest.fixture(scope="module")
 def hot(tmp_path_factory):
     make_hot_board(root := tmp_path_factory.mktemp("board"))
-    with Server("--max-message-size", "4MiB", command=command_on(root)) as server:
+    pipeline = (
+        'inputs.X = "float32"\nsteps.soft = { op = "softmax", X = "X" }\noutputs.Out = "soft"'
+    )
+    write_pipeline(root / "pipelines/soft", pipeline)
+    flags = ["--max-message-size", "4MiB", "--pipelines", root / "pipelines"]
+    with Server(*flags, command=command_on(root)) as server:
         with lodserve.Client(server.address) as client:
-            client.run("softmax", {"X": [1.0]})
+            client.run("soft", {"X": [1.0]})
         yield server
 
 

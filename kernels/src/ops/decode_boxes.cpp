@@ -180,6 +180,21 @@ void store_class_rows(float* rows, In<float> logits, int64_t cells, int64_t clas
   }
 }
 
+// The same for a few kept cells among dropped ones, whose logits need not be read.
+void store_sparse_class_rows(float* rows, In<float> logits, int64_t cells, int64_t classes,
+                             int lanes, F32 confidence, uint32_t kept) {
+  std::fill_n(rows, lanes * classes, 0.f);
+  for (; kept; kept &= kept - 1) {
+    const int cell = __builtin_ctz(kept);
+    float* row = rows + cell * classes;
+    for (int64_t label = 0; label < classes; ++label) row[label] = logits[label * cells + cell];
+    for (int64_t label = 0; label < classes; label += kLanes) {
+      const int count = lanes_for(classes - label);
+      store_lanes(row + label, count, confidence[cell] * sigmoid(load_lanes(row + label, count)));
+    }
+  }
+}
+
 void yolo_box(Context& context, float* boxes, float* scores, In<float> x, In<int32_t> image_sizes,
               Ints shape, Ints anchors, int64_t classes, float threshold, float downsample,
               bool clip, float scale, bool iou_aware, float iou_factor) {
@@ -203,7 +218,8 @@ void yolo_box(Context& context, float* boxes, float* scores, In<float> x, In<int
         confidence = pow(confidence, 1 - iou_factor) * pow(iou, iou_factor);
       }
       const I32 dropped = confidence < threshold;
-      if (bits(~dropped & (lane_indices() < lanes)) == 0) {
+      const uint32_t kept = bits(~dropped & (lane_indices() < lanes));
+      if (kept == 0) {
         std::fill_n(box_rows, lanes * 4, 0.f);
         std::fill_n(score_rows, lanes * classes, 0.f);
         continue;
@@ -221,8 +237,12 @@ void yolo_box(Context& context, float* boxes, float* scores, In<float> x, In<int
                box[2] > right ? right : box[2], box[3] > bottom ? bottom : box[3]};
       }
       store_boxes(box_rows, lanes, each<4>([&](int i) { return dropped ? F32{} : box[i]; }));
-      store_class_rows(score_rows, head + (5 * cells + cell), cells, classes, lanes, confidence,
-                       dropped);
+      const In<float> logits = head + (5 * cells + cell);
+      if (__builtin_popcount(kept) <= kLanes / 4) {
+        store_sparse_class_rows(score_rows, logits, cells, classes, lanes, confidence, kept);
+      } else {
+        store_class_rows(score_rows, logits, cells, classes, lanes, confidence, dropped);
+      }
     }
   };
   for_each_run(context, shape[0] * per_image, cells, 5 + classes, decode);
