@@ -1,8 +1,6 @@
 """Skips decoding and checking for a request that differs from an earlier one only in its data.
 
-A camera sends the same names, shapes and attributes with every frame, and working through them
-again takes many times longer than a small kernel does. If every byte outside the inputs' data is
-the same, then so are the plan and the reply's layout.
+If every byte outside the inputs' data is the same, then so are the plan and the reply's layout.
 """
 
 from collections import Counter
@@ -13,13 +11,13 @@ import numpy as np
 
 from lodserve_kernels.plan import Target
 from lodserve_proto.tensor import Tensor
+from lodserve_kernels.reuse import MOST_KEPT_BYTES, is_time_to_learn, reusable_args
 from lodserve_server.catalog import Catalog
 from lodserve_server.exchange import Exchange
 from lodserve_server.preparation import Preparation
 from lodserve_server.reply import Layout, Reply
 
 _MOST_SIZES = 64
-_MOST_KEPT_BYTES = 16 * 1024
 
 _Key = tuple[type, int]
 
@@ -74,29 +72,25 @@ class Repeats:
             self._misses.clear()
             self._known.clear()
         misses = self._misses[key] = self._misses[key] + 1
-        # After 2, 4, 8... misses, so that calls which never repeat pay almost nothing.
-        if misses > 1 and misses.bit_count() == 1:
+        if is_time_to_learn(misses):
             self._known[key] = _repeat_of(call)
 
 
 def _repeat_of(call: Preparation) -> Repeat | None:
     exchange, target, plan = call.exchange, call.target, call.plan
-    args: list[object] = [*plan.outputs, *plan.args]
-    varying = []
-    for name, span in exchange.raw_inputs().items():
-        tensor = call.inputs.get(name)
-        if isinstance(tensor, Tensor) and not target.signature.inputs[name].steers_plan:
-            # A converted input is not among the arguments, so its bytes must stay unchanged.
-            varying += [(index, span) for index, arg in enumerate(args) if arg is tensor.data]
-    for index, _ in varying:
-        args[index] = None
+    reusable = reusable_args(target.signature, call.inputs, plan)
+    raw = exchange.raw_inputs()
+    if not reusable or any(name not in raw for _, name in reusable[1]):
+        return None
+    args, blanks = reusable
+    varying = [(index, raw[name]) for index, name in blanks]
 
     message, layout = exchange.message, exchange.reply.layout
     spans = sorted({(span.start, span.stop) for _, span in varying})
     bounds = [0, *(bound for span in spans for bound in span), len(message)]
     between = list(zip(bounds[::2], bounds[1::2], strict=True))
     kept = sum(end - start for start, end in between) + sum(len(piece) for _, piece in layout.fixed)
-    if not varying or kept > _MOST_KEPT_BYTES or not all(map(_is_self_contained, args)):
+    if kept > MOST_KEPT_BYTES:
         return None
     return Repeat(
         target,
@@ -107,10 +101,3 @@ def _repeat_of(call: Preparation) -> Repeat | None:
         [(index, layout.gaps[name][0]) for index, name in enumerate(plan.outputs)],
         varying,
     )
-
-
-def _is_self_contained(arg: object) -> bool:
-    """A view of an input would go stale, and a large array would be kept alive."""
-    if isinstance(arg, np.ndarray):
-        return arg.base is None and arg.nbytes <= _MOST_KEPT_BYTES
-    return not isinstance(arg, list | tuple) or all(map(_is_self_contained, arg))
