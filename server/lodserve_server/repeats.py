@@ -7,10 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from lodserve_kernels.plan import Target
-from lodserve_proto.tensor import Tensor
 from lodserve_kernels.reuse import MOST_KEPT_BYTES, is_time_to_learn, reusable_args
 from lodserve_server.catalog import Catalog
 from lodserve_server.exchange import Exchange
