@@ -13,9 +13,9 @@ run: build ## Build and start the server; pass flags in ARGS
 
 build: $(VENV)/.built ## Compile the kernels and install into the virtual environment
 
-develop: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-lint ## Build, and install the test and lint tools
+develop: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-peers $(VENV)/.group-lint ## Build, and install the test and lint tools
 
-test: build $(VENV)/.group-test $(VENV)/.group-test-models ## Run the tests; pass pytest's flags in ARGS
+test: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-peers ## Run the tests; pass pytest's flags in ARGS
 	$(BIN)/pytest $(ARGS)
 
 test-arm: $(VENV)/.group-build ## Test the aarch64 wheel under qemu; pytest's flags in ARGS
@@ -69,7 +69,7 @@ bench: ## Time the kernels and the server beside their peers; see ARGS=--help
 	@OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 PYTHONPATH=tests \
 		$(BENCH_VENV)/bin/python -m bench $(ARGS)
 
-bench-peers: ## Install ONNX Runtime, OpenVINO, Paddle and OpenCV for `make bench`, apart
+bench-peers: ## Install ONNX Runtime, OpenVINO, Paddle, OpenCV and Pillow for `make bench`, apart
 	$(MAKE) VENV=.venv-bench .venv-bench/.group-bench build
 
 clean: ## Remove everything that was built

@@ -22,6 +22,7 @@ MODULES = {
     "OpenVINO": "openvino",
     "Paddle": "paddle",
     "OpenCV": "cv2",
+    "Pillow": "PIL",
 }
 OPSET = 19
 
@@ -58,6 +59,16 @@ def opencv(function, *args, tidy=None):
         return partial(function, cv2, *args), _as_is
 
     return Peer("OpenCV", prepare, tidy)
+
+
+def pillow(function, pixels):
+    """Times `function(PIL.Image, image)`, with `pixels` as Pillow's image."""
+
+    def prepare(_):
+        module = _load("PIL.Image")
+        return partial(function, module, module.fromarray(pixels)), _as_is
+
+    return Peer("Pillow", prepare)
 
 
 def paddle(function, *args, tidy=None):

@@ -1,0 +1,72 @@
+"""What the operators that resample uint8 images share."""
+
+import numpy as np
+
+from lodserve_kernels.signature import Attr, Slot
+from lodserve_proto.dtypes import Array
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.tensor import Tensor
+
+# Beyond any JPEG. It bounds the filter tables, and keeps products of sides exact.
+MAX_SIDE = 1 << 16
+SAMPLINGS = ("bilinear", "antialias", "bicubic")
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+IMAGE = Slot(
+    "Image",
+    f"Images `[H, W, 3]` of any sizes up to {MAX_SIDE} a side. Grey `[H, W]` or `[H, W, 1]` is "
+    "repeated to three channels, and a fourth channel is dropped. `[N, H, W, C]` is N images.",
+    ("uint8",),
+    rank=(2, 4),
+    is_list=True,
+)
+STYLE_ATTRS = (
+    Attr(
+        "sampling",
+        str,
+        "`bilinear` is OpenCV's `INTER_LINEAR`, `antialias` is Pillow's `BILINEAR`, and `bicubic` "
+        "is Pillow's `BICUBIC`, clamped to 0..255 after resizing across and again after resizing "
+        "down. Unlike them, none rounds to whole values.",
+        "bilinear",
+        choices=SAMPLINGS,
+    ),
+    Attr("swap_rb", bool, "Swaps the first and third channels: RGB to BGR, or back.", False),
+    Attr("scale", float, "Each value is `(pixel * scale - mean) / std`.", 1 / 255),
+    Attr("mean", float, "One value, or one for each output channel.", [0.0], is_list=True),
+    Attr("std", float, "One value, or one for each output channel.", [1.0], is_list=True),
+)
+
+
+def image_shapes(tensors: list[Tensor]) -> tuple[int, Array]:
+    """The number of images, and (count, height, width, channels) for each tensor."""
+    shapes = []
+    for index, tensor in enumerate(tensors):
+        given = tensor.data.shape
+        count, height, width, channels = given if len(given) == 4 else (1, *given, 1)[:4]
+        if channels not in (1, 3, 4):
+            rule = "1, 3 or 4 channels, in its last dimension"
+        elif count and not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
+            rule = f"a height and a width from 1 to {MAX_SIDE}"
+        else:
+            shapes.append((count, height, width, channels))
+            continue
+        raise InvalidArgumentError(f"Image[{index}] has shape {list(given)}, but must have {rule}")
+    return sum(shape[0] for shape in shapes), np.array(shapes or np.empty((0, 4)), np.int64)
+
+
+def style_args(
+    sampling: str, swap_rb: bool, scale: float, mean: list[float], std: list[float]
+) -> tuple[int, bool, Array]:
+    """The kernel's arguments. The array has each channel's gain, then each channel's bias."""
+    for name, values in (("mean", mean), ("std", std)):
+        if len(values) not in (1, 3):
+            raise InvalidArgumentError(f"{name} has {len(values)} entries, but must have 1 or 3")
+    if 0 in std:
+        raise InvalidArgumentError(f"std[{std.index(0)}] = 0, but must not be 0")
+    gains = [scale / std[c % len(std)] for c in range(3)]
+    biases = [-mean[c % len(mean)] / std[c % len(std)] for c in range(3)]
+    if not all(255 * abs(g) + abs(b) < _FLOAT32_MAX for g, b in zip(gains, biases, strict=True)):
+        raise InvalidArgumentError(
+            f"scale = {scale}, mean = {mean} and std = {std}, but must give finite float32 values"
+        )
+    return SAMPLINGS.index(sampling), swap_rb, np.array(gains + biases, np.float32)

@@ -1,0 +1,113 @@
+import numpy as np
+
+from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._pixels import IMAGE, MAX_SIDE, STYLE_ATTRS, image_shapes, style_args
+from lodserve_kernels.plan import Output, Plan
+from lodserve_kernels.signature import Attr, Example, Slot
+from lodserve_proto.dtypes import Array
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.tensor import Tensor
+
+_FITS = ("stretch", "letterbox", "letterbox_top_left", "center_crop")
+
+
+@operator(
+    inputs=[
+        IMAGE,
+        Slot(
+            "SourceSize",
+            "`[N, 2]`: each image's height and width before a reduced-size JPEG decode. "
+            "`fit` and `Transform` then refer to these.",
+            ("int32",),
+            rank=(2, 2),
+            optional=True,
+        ),
+    ],
+    outputs=[
+        Slot("Out", "`[N, 3, height, width]`, or `[N, height, width, 3]`.", rank=(4, 4)),
+        Slot(
+            "Transform",
+            "`[N, 6]`: `scale_x, scale_y, offset_x, offset_y, source_width, source_height`. "
+            "A point of the source lies at `point * scale + offset` in `Out`.",
+            rank=(2, 2),
+        ),
+    ],
+    attrs=[
+        Attr("size", int, "`[height, width]`.", is_list=True, minimum=1, maximum=MAX_SIDE),
+        Attr("fit", str, "How an image of another shape is fitted.", "stretch", choices=_FITS),
+        Attr(
+            "short_side",
+            int,
+            "For `center_crop`: the shorter side after resizing. With 0, it just covers `size`.",
+            0,
+            minimum=0,
+            maximum=MAX_SIDE,
+        ),
+        *STYLE_ATTRS,
+        Attr("pad_value", float, "The padding, as a pixel value.", 114.0, minimum=0, maximum=255),
+        Attr("layout", str, "The order of the axes of `Out`.", "NCHW", choices=("NCHW", "NHWC")),
+    ],
+    lod="LoD is dropped.",
+    example=Example(
+        {"Image": np.array([[0, 255]], np.uint8)}, {"size": [2, 2], "fit": "letterbox"}
+    ),
+)
+def prepare_image(
+    *,
+    Image: list[Tensor],
+    SourceSize: Tensor | None,
+    size: list[int],
+    fit: str,
+    short_side: int,
+    sampling: str,
+    swap_rb: bool,
+    scale: float,
+    mean: list[float],
+    std: list[float],
+    pad_value: float,
+    layout: str,
+) -> Plan:
+    """Resizes and normalises images into one batch for a model, in a single pass.
+
+    - `stretch` fills `size`, whatever the proportions.
+    - `letterbox` keeps them, to the nearest pixel, and pads both sides. An odd pixel of padding
+      goes to the right or the bottom.
+    - `letterbox_top_left` rounds down, and pads only the right or the bottom, as YOLOX does.
+    - `center_crop` resizes to `short_side`, with the long side rounded down, and keeps the middle.
+      A start halfway between pixels goes to the even one. A side that falls short is padded.
+
+    An image that is 1/2, 1/4 or 1/8 of its `SourceSize`, rounded up, is taken at exactly that
+    scale, as JPEG decoders make it. Any other is taken to span its source.
+    """
+    if len(size) != 2:
+        raise InvalidArgumentError(f"size has {len(size)} entries, but must be [height, width]")
+    if short_side and fit != "center_crop":
+        raise InvalidArgumentError(
+            f"short_side = {short_side}, but needs fit = 'center_crop', not {fit!r}"
+        )
+    count, shapes = image_shapes(Image)
+    sources = None if SourceSize is None else _checked_sources(SourceSize.data, count)
+    channels_last = layout == "NHWC"
+    out = Output((count, *size, 3) if channels_last else (count, 3, *size))
+    style = style_args(sampling, swap_rb, scale, mean, std)
+    placing = (sources, *size, _FITS.index(fit), short_side, pad_value, channels_last)
+    return Plan(
+        {"Out": out, "Transform": Output((count, 6))},
+        "prepare_image",
+        ([image.data for image in Image], shapes, *style, *placing),
+    )
+
+
+def _checked_sources(sizes: Array, count: int) -> Array:
+    if sizes.shape != (count, 2):
+        raise InvalidArgumentError(
+            f"SourceSize has shape {list(sizes.shape)}, "
+            f"but must be [{count}, 2]: a height and a width for each image"
+        )
+    wrong = (sizes < 1) | (sizes > MAX_SIDE)
+    if wrong.any():
+        row = wrong.argmax() // 2
+        raise InvalidArgumentError(
+            f"SourceSize[{row}] = {sizes[row].tolist()}, but each must be from 1 to {MAX_SIDE}"
+        )
+    return sizes

@@ -1,0 +1,211 @@
+// From uint8 pixels to normalised float rows. Source rows are resized across as they are needed,
+// into a ring that stays in the cache, and each output row is a blend of some of those.
+#pragma once
+
+#include <memory>
+
+#include "image/filter.h"
+#include "simd/pixels.h"
+
+namespace lodserve::image {
+
+// An image, or a window of one.
+struct Pixels {
+  const std::byte* data;
+  const std::byte* end;  // Of the whole image.
+  int64_t height, width, channels, pitch;
+
+  Pixels window(int64_t left, int64_t top, int64_t right, int64_t bottom) const {
+    return {data + top * pitch + left * channels, end, bottom - top, right - left, channels, pitch};
+  }
+};
+
+// Output channel c is `pixel * gain(c) + bias(c)`.
+struct Style {
+  Sampling sampling;
+  bool swap_rb;
+  In<float> levels;
+
+  float gain(int channel) const { return levels[channel]; }
+  float bias(int channel) const { return levels[3 + channel]; }
+};
+
+// What the threads that resize one image share.
+struct Resize {
+  Resize(const Pixels& source, const Style& look, const Axis& x, const Axis& y)
+      : pixels(source),
+        style(look),
+        across(style.sampling, x, pixels.width, pixels.channels),
+        down(style.sampling, y, pixels.height, 1) {}
+
+  Pixels pixels;
+  Style style;
+  Filter across, down;
+};
+
+class Resampler {
+ public:
+  Resampler(Context& context, const Resize& resize)
+      : context_(context),
+        resize_(resize),
+        row_size_(resize.across.padded * (resize.pixels.channels == 1 ? 1 : 3)),
+        slots_(std::min(resize.down.taps, std::max<int64_t>(4, kRingValues / row_size_))),
+        reach_(resize.across.starts[resize.across.count - 1] +
+               (resize.across.taps - 2) * resize.pixels.channels + simd::LaneBytes::kCount),
+        held_(slots_, -1),
+        memory_(new float[(slots_ + 1) * row_size_ + simd::kLanes]) {
+    void* start = memory_.get();
+    size_t space = 2 * sizeof(F32);
+    ring_ = static_cast<float*>(std::align(sizeof(F32), sizeof(F32), start, space));
+    terms_.reserve(slots_ + 1);
+  }
+
+  // Writes row `y`, with its channels `plane` values apart. Rows are cheapest in rising order.
+  void write_row(int64_t y, float* out, int64_t plane) {
+    const Filter& down = resize_.down;
+    terms_.clear();
+    for (int64_t tap = 0; tap < down.taps; ++tap) {
+      if (tap > 0 && tap % slots_ == 0) fold_terms();
+      const float weight = down.weights[tap * down.padded + y];
+      if (weight != 0) terms_.push_back({resized_row(down.starts[y] + tap), weight});
+    }
+    if (resize_.style.sampling == Sampling::kBicubic) return blend<0, true>(out, plane);
+    if (terms_.size() == 1) return blend<1, false>(out, plane);
+    if (terms_.size() == 2) return blend<2, false>(out, plane);
+    blend<0, false>(out, plane);
+  }
+
+ private:
+  using F32 = simd::F32;
+
+  struct Term {
+    const float* row;
+    float weight;
+  };
+
+  static constexpr int64_t kRingValues = 1 << 18;
+  static constexpr int64_t kWorkPerCheck = 1 << 20;
+
+  static F32 clamped(F32 value) { return simd::min(simd::max(value, F32{}), simd::splat(255)); }
+
+  const float* resized_row(int64_t y) {
+    const int64_t slot = y % slots_;
+    float* row = ring_ + slot * row_size_;
+    if (std::exchange(held_[slot], y) == y) return row;
+
+    work_ += resize_.across.taps * row_size_;
+    if (work_ > kWorkPerCheck) {
+      work_ = 0;
+      context_.stop_if_cancelled();
+    }
+    // Loads run past a row, into bytes that weigh 0. Near the image's end they get a copy.
+    const Pixels& pixels = resize_.pixels;
+    const std::byte* from = pixels.data + y * pixels.pitch;
+    if (pixels.end - from < reach_) {
+      last_row_.resize(reach_);
+      std::copy(from, pixels.end, last_row_.data());
+      from = last_row_.data();
+    }
+    if (pixels.channels == 1) resize_across<1>(row, from);
+    if (pixels.channels == 3) resize_across<3>(row, from);
+    if (pixels.channels == 4) resize_across<4>(row, from);
+    return row;
+  }
+
+  template <int kChannels>
+  void resize_across(float* row, const std::byte* from) const {
+    using namespace simd;
+    constexpr int kPlanes = std::min(kChannels, 3);
+    const int64_t padded = resize_.across.padded, taps = resize_.across.taps;
+    const int32_t* starts = resize_.across.starts.data();
+    const float* weights = resize_.across.weights.data();
+    const auto add_pair = [&](Vectors<kPlanes>& sums, int64_t x,
+                              int64_t tap) __attribute__((always_inline)) {
+      const LaneBytes pair(from + tap * kChannels, starts + x);
+      const F32 left = load(weights + tap * padded + x);
+      const F32 right = load(weights + (tap + 1) * padded + x);
+      unrolled<kPlanes>([&](auto c) {
+        const F32 first = pair.template get<c>();
+        sums[c] = fma(pair.template get<kChannels + c>(), right,
+                      tap == 0 ? first * left : fma(first, left, sums[c]));
+      });
+    };
+    // Pillow clamps after each pass, and only bicubic weights can leave the range.
+    const bool clamps = resize_.style.sampling == Sampling::kBicubic;
+    if (taps == 2 && !clamps) {
+      for (int64_t x = 0; x < padded; x += kLanes) {
+        Vectors<kPlanes> sums{};
+        add_pair(sums, x, 0);
+        unrolled<kPlanes>([&](int c) { store(row + c * padded + x, sums[c]); });
+      }
+      return;
+    }
+    for (int64_t x = 0; x < padded; x += kLanes) {
+      Vectors<kPlanes> sums{};
+      add_pair(sums, x, 0);
+      for (int64_t tap = 2; tap < taps; tap += 2) add_pair(sums, x, tap);
+      unrolled<kPlanes>([&](int c) { store(row + c * padded + x, clamped(sums[c])); });
+    }
+  }
+
+  // Frees the ring when an output row needs more source rows than it holds.
+  void fold_terms() {
+    float* partial = ring_ + slots_ * row_size_;
+    for (int64_t x = 0; x < row_size_; x += simd::kLanes) {
+      F32 sum{};
+      for (const Term& term : terms_) {
+        sum = simd::fma(simd::load(term.row + x), simd::splat(term.weight), sum);
+      }
+      simd::store(partial + x, sum);
+    }
+    terms_.assign(1, {partial, 1});
+  }
+
+  // kTerms is the number of terms, or 0 for any.
+  template <int kTerms, bool kClamps>
+  void blend(float* out, int64_t plane) const {
+    using namespace simd;
+    // Locals, which a store cannot alias, stay in registers.
+    const Style& style = resize_.style;
+    const auto gain = each<3>([&](int c) { return splat(style.gain(c)); });
+    const auto bias = each<3>([&](int c) { return splat(style.bias(c)); });
+    const int64_t green = resize_.pixels.channels == 1 ? 0 : resize_.across.padded;
+    const int64_t source[] = {style.swap_rb ? 2 * green : 0, green, style.swap_rb ? 0 : 2 * green};
+    const Term first = terms_.front(), last = terms_.back();
+    const Term* terms = terms_.data();
+    const int64_t count = kTerms ? kTerms : std::ssize(terms_), width = resize_.across.count;
+
+    const auto values = [&](int64_t x) __attribute__((always_inline)) {
+      auto sums = each<3>([&](int c) { return load(first.row + source[c] + x) * first.weight; });
+      for (int64_t i = 1; i < count; ++i) {
+        const Term term = kTerms == 2 ? last : terms[i];
+        unrolled<3>([&](int c) {
+          sums[c] = fma(load(term.row + source[c] + x), splat(term.weight), sums[c]);
+        });
+      }
+      return each<3>(
+          [&](int c) { return fma(kClamps ? clamped(sums[c]) : sums[c], gain[c], bias[c]); });
+    };
+    int64_t x = 0;
+    for (; x + kLanes <= width; x += kLanes) {
+      const auto whole = values(x);
+      unrolled<3>([&](int c) { store(out + c * plane + x, whole[c]); });
+    }
+    if (x == width) return;
+    const auto rest = values(x);
+    unrolled<3>([&](int c) { store_first(out + c * plane + x, width - x, rest[c]); });
+  }
+
+  Context& context_;
+  const Resize& resize_;
+  const int64_t row_size_, slots_;
+  const int64_t reach_;        // How many bytes are loaded, from the start of a source row.
+  std::vector<int64_t> held_;  // The source row in each slot of the ring.
+  std::unique_ptr<float[]> memory_;
+  float* ring_;
+  std::vector<Term> terms_;
+  std::vector<std::byte> last_row_;
+  int64_t work_ = 0;
+};
+
+}  // namespace lodserve::image

@@ -1,0 +1,200 @@
+// prepare_image and crop_boxes: where the resampler's rows come from, and where they go.
+#include "image/resampler.h"
+
+namespace lodserve {
+namespace {
+
+using namespace image;
+using simd::kLanes;
+
+// `shapes` has (count, height, width, channels) for each tensor.
+std::vector<Pixels> list_images(Inputs tensors, In<int64_t> shapes) {
+  std::vector<Pixels> images;
+  for (const In<std::byte> tensor : tensors) {
+    const int64_t height = shapes[1], width = shapes[2], channels = shapes[3];
+    const auto* data = static_cast<const std::byte*>(tensor.address());
+    for (int64_t i = 0; i < shapes[0]; ++i) {
+      const std::byte* end = data + height * width * channels;
+      images.push_back({std::exchange(data, end), end, height, width, channels, width * channels});
+    }
+    shapes += 4;
+  }
+  return images;
+}
+
+// In the order of _FITS in prepare_image.py.
+enum class Fit { kStretch, kLetterbox, kLetterboxTopLeft, kCenterCrop };
+
+struct Size {
+  int64_t height, width;
+};
+
+// Ties go to the even number, as in the Python code that models are trained with.
+int64_t rounded_ratio(int64_t top, int64_t bottom) {
+  return std::llrint(static_cast<double>(top) / bottom);
+}
+
+Size resized_size(Fit fit, Size source, Size out, int64_t short_side) {
+  if (fit == Fit::kStretch) return out;
+  const auto scaled = [&](int64_t to, int64_t from) {
+    const auto side = [&](int64_t length) {
+      return std::max<int64_t>(
+          1, fit == Fit::kLetterbox ? rounded_ratio(length * to, from) : length * to / from);
+    };
+    return Size{side(source.height), side(source.width)};
+  };
+  if (short_side > 0) return scaled(short_side, std::min(source.height, source.width));
+  const bool taller = source.height * out.width > source.width * out.height;
+  return taller == (fit == Fit::kCenterCrop) ? scaled(out.width, source.width)
+                                             : scaled(out.height, source.height);
+}
+
+int64_t offset_of(Fit fit, int64_t resized, int64_t out) {
+  if (fit == Fit::kLetterboxTopLeft) return 0;
+  return resized > out ? -rounded_ratio(resized - out, 2) : (out - resized) / 2;
+}
+
+struct Extent {
+  double rows, columns;
+};
+
+// The source's size in the image's pixels. A JPEG decoder rounds a reduced size up, so its last row
+// and column lie partly outside the source.
+Extent extent_of(Size source, const Pixels& pixels) {
+  for (const int factor : {1, 2, 4, 8}) {
+    if (divide_up(source.height, factor) == pixels.height &&
+        divide_up(source.width, factor) == pixels.width) {
+      return {1.0 * source.height / factor, 1.0 * source.width / factor};
+    }
+  }
+  return {1.0 * pixels.height, 1.0 * pixels.width};
+}
+
+Axis visible_part(double extent, int64_t resized, int64_t offset, int64_t out) {
+  return {extent / resized, std::max<int64_t>(0, -offset), std::min(resized, out)};
+}
+
+void interleave(float* out, const float* planes, int64_t width) {
+  int64_t x = 0;
+  for (; x + kLanes <= width; x += kLanes) {
+    simd::store_interleaved(
+        out + 3 * x, simd::each<3>([&](int c) { return simd::load(planes + c * width + x); }));
+  }
+  for (; x < width; ++x) {
+    for (int c = 0; c < 3; ++c) out[3 * x + c] = planes[c * width + x];
+  }
+}
+
+// Fills one output image: the resized pixels from (left, top) on, and padding around them.
+void paint(Context& context, float* out, Size size, bool channels_last, const Resize& resize,
+           int64_t left, int64_t top, float pad_value) {
+  const int64_t width = size.width, plane = channels_last ? width : size.height * width;
+  parallel_for(context, size.height, 3 * width, [&](int64_t begin, int64_t end) {
+    Resampler resampler(context, resize);
+    std::vector<float> line(channels_last ? 3 * width : 0);
+    for (int64_t y = begin; y < end; ++y) {
+      float* row = channels_last ? line.data() : out + y * width;
+      const bool inside = y >= top && y < top + resize.down.count;
+      for (int c = 0; c < 3; ++c) {
+        const float pad = pad_value * resize.style.gain(c) + resize.style.bias(c);
+        float* channel = row + c * plane;
+        std::fill(channel, channel + left, pad);
+        std::fill(channel + left + (inside ? resize.across.count : 0), channel + width, pad);
+      }
+      if (inside) resampler.write_row(y - top, row + left, plane);
+      if (channels_last) interleave(out + 3 * y * width, row, width);
+    }
+  });
+}
+
+void prepare_image(Context& context, float* out, float* transform, Inputs tensors,
+                   In<int64_t> shapes, int64_t sampling, bool swap_rb, In<float> levels,
+                   In<int32_t> source_sizes, int64_t height, int64_t width, int64_t fit_index,
+                   int64_t short_side, float pad_value, bool channels_last) {
+  const Style style{static_cast<Sampling>(sampling), swap_rb, levels};
+  const auto fit = static_cast<Fit>(fit_index);
+  for (const Pixels& pixels : list_images(tensors, shapes)) {
+    context.stop_if_cancelled();
+    Size source{pixels.height, pixels.width};
+    if (source_sizes) {
+      source = {source_sizes[0], source_sizes[1]};
+      source_sizes += 2;
+    }
+    const Size resized = resized_size(fit, source, {height, width}, short_side);
+    const int64_t left = offset_of(fit, resized.width, width);
+    const int64_t top = offset_of(fit, resized.height, height);
+    const auto [rows, columns] = extent_of(source, pixels);
+    const Resize resize(pixels, style, visible_part(columns, resized.width, left, width),
+                        visible_part(rows, resized.height, top, height));
+    paint(context, out, {height, width}, channels_last, resize, std::max<int64_t>(0, left),
+          std::max<int64_t>(0, top), pad_value);
+    out += 3 * height * width;
+    *transform++ = 1.0 * resized.width / source.width;
+    *transform++ = 1.0 * resized.height / source.height;
+    for (const int64_t value : {left, top, source.width, source.height}) *transform++ = value;
+  }
+}
+
+// Writes up to kLanes rows as columns, `pitch` apart. Reads whole squares of kLanes by kLanes.
+void write_columns(float* out, int64_t pitch, const float* rows, int64_t stride, int count,
+                   int64_t width) {
+  for (int64_t x = 0; x < width; x += kLanes) {
+    const auto columns = simd::transpose(
+        simd::each<kLanes>([&](int i) { return simd::load(rows + i * stride + x); }));
+    if (count == kLanes && x + kLanes <= width) {
+      simd::unrolled<kLanes>([&](int i) { simd::store(out + (x + i) * pitch, columns[i]); });
+    } else {
+      const auto part = columns;  // Only this copy has to leave the registers.
+      for (int i = 0; i < std::min<int64_t>(kLanes, width - x); ++i) {
+        simd::store_first(out + (x + i) * pitch, count, part[i]);
+      }
+    }
+  }
+}
+
+void write_cut_out(Context& context, float* out, const Resize& resize) {
+  constexpr int64_t kBand = 16;  // Rows at a time: a cache line of each column.
+  const int64_t height = resize.down.count, stride = resize.across.padded;
+  Resampler resampler(context, resize);
+  std::vector<float> band(3 * kBand * stride);
+  for (int64_t top = 0; top < height; top += kBand) {
+    context.stop_if_cancelled();
+    const int64_t rows = std::min(kBand, height - top);
+    for (int64_t y = 0; y < rows; ++y) {
+      resampler.write_row(top + y, &band[y * stride], kBand * stride);
+    }
+    for (int c = 0; c < 3; ++c) {
+      for (int64_t y = 0; y < rows; y += kLanes) {
+        write_columns(out + c * height + top + y, 3 * height, &band[(c * kBand + y) * stride],
+                      stride, std::min<int64_t>(kLanes, rows - y), resize.across.count);
+      }
+    }
+  }
+}
+
+// Box i is `windows[i]` (left, top, right, bottom) of image `owners[i]`.
+void crop_boxes(Context& context, float* out, Inputs tensors, In<int64_t> shapes, int64_t sampling,
+                bool swap_rb, In<float> levels, In<int64_t> owners, In<int64_t> windows,
+                In<int64_t> offsets, int64_t boxes, int64_t height) {
+  if (offsets[boxes] == 0) return;
+  const Style style{static_cast<Sampling>(sampling), swap_rb, levels};
+  const std::vector<Pixels> images = list_images(tensors, shapes);
+  const int64_t box_cost = 3 * height * divide_up(offsets[boxes], boxes);
+  parallel_for(context, boxes, box_cost, [&](int64_t begin, int64_t end) {
+    for (int64_t box = begin; box < end; ++box) {
+      const int64_t width = offsets[box + 1] - offsets[box];
+      if (width == 0) continue;
+      const In<int64_t> edges = windows + 4 * box;
+      const Pixels cut = images[owners[box]].window(edges[0], edges[1], edges[2], edges[3]);
+      const Resize resize(cut, style, {1.0 * cut.width / width, 0, width},
+                          {1.0 * cut.height / height, 0, height});
+      write_cut_out(context, out + offsets[box] * 3 * height, resize);
+    }
+  });
+}
+
+LODSERVE_KERNEL(prepare_image);
+LODSERVE_KERNEL(crop_boxes);
+
+}  // namespace
+}  // namespace lodserve
