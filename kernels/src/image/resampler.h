@@ -9,6 +9,20 @@
 
 namespace lodserve::image {
 
+// Uninitialised scratch that starts on a cache line.
+class AlignedFloats {
+ public:
+  explicit AlignedFloats(int64_t count) : memory_(new float[count + kLine / sizeof(float)]) {}
+
+  float* get() const {
+    return memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kLine / sizeof(float);
+  }
+
+ private:
+  static constexpr size_t kLine = 64;
+  std::unique_ptr<float[]> memory_;
+};
+
 // An image, or a window of one.
 struct Pixels {
   const std::byte* data;
@@ -49,23 +63,22 @@ class Resampler {
       : context_(context),
         resize_(resize),
         row_size_(resize.across.padded * (resize.pixels.channels == 1 ? 1 : 3)),
-        slots_(std::min(resize.down.taps, std::max<int64_t>(4, kRingValues / row_size_))),
+        slots_(std::bit_ceil<uint64_t>(
+            std::min(resize.down.taps, std::max<int64_t>(4, kRingValues / row_size_)))),
         reach_(resize.across.starts[resize.across.count - 1] +
                (resize.across.taps - 2) * resize.pixels.channels + simd::LaneBytes::kCount),
         held_(slots_, -1),
-        memory_(new float[(slots_ + 1) * row_size_ + simd::kLanes]) {
-    void* start = memory_.get();
-    size_t space = 2 * sizeof(F32);
-    ring_ = static_cast<float*>(std::align(sizeof(F32), sizeof(F32), start, space));
+        ring_((slots_ + 1) * row_size_) {
     terms_.reserve(slots_ + 1);
   }
 
   // Writes row `y`, with its channels `plane` values apart. Rows are cheapest in rising order.
   void write_row(int64_t y, float* out, int64_t plane) {
     const Filter& down = resize_.down;
+    count_work(down.taps * row_size_);
     terms_.clear();
     for (int64_t tap = 0; tap < down.taps; ++tap) {
-      if (tap > 0 && tap % slots_ == 0) fold_terms();
+      if (tap > 0 && slot_of(tap) == 0) fold_terms();
       const float weight = down.weights[tap * down.padded + y];
       if (weight != 0) terms_.push_back({resized_row(down.starts[y] + tap), weight});
     }
@@ -88,16 +101,20 @@ class Resampler {
 
   static F32 clamped(F32 value) { return simd::min(simd::max(value, F32{}), simd::splat(255)); }
 
+  int64_t slot_of(int64_t y) const { return y & (slots_ - 1); }
+
+  void count_work(int64_t values) {
+    if ((work_ += values) < kWorkPerCheck) return;
+    work_ = 0;
+    context_.stop_if_cancelled();
+  }
+
   const float* resized_row(int64_t y) {
-    const int64_t slot = y % slots_;
-    float* row = ring_ + slot * row_size_;
+    const int64_t slot = slot_of(y);
+    float* row = ring_.get() + slot * row_size_;
     if (std::exchange(held_[slot], y) == y) return row;
 
-    work_ += resize_.across.taps * row_size_;
-    if (work_ > kWorkPerCheck) {
-      work_ = 0;
-      context_.stop_if_cancelled();
-    }
+    count_work(resize_.across.taps * row_size_);
     // Loads run past a row, into bytes that weigh 0. Near the image's end they get a copy.
     const Pixels& pixels = resize_.pixels;
     const std::byte* from = pixels.data + y * pixels.pitch;
@@ -150,7 +167,7 @@ class Resampler {
 
   // Frees the ring when an output row needs more source rows than it holds.
   void fold_terms() {
-    float* partial = ring_ + slots_ * row_size_;
+    float* partial = ring_.get() + slots_ * row_size_;
     for (int64_t x = 0; x < row_size_; x += simd::kLanes) {
       F32 sum{};
       for (const Term& term : terms_) {
@@ -201,8 +218,7 @@ class Resampler {
   const int64_t row_size_, slots_;
   const int64_t reach_;        // How many bytes are loaded, from the start of a source row.
   std::vector<int64_t> held_;  // The source row in each slot of the ring.
-  std::unique_ptr<float[]> memory_;
-  float* ring_;
+  AlignedFloats ring_;
   std::vector<Term> terms_;
   std::vector<std::byte> last_row_;
   int64_t work_ = 0;

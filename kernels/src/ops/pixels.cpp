@@ -135,41 +135,37 @@ void prepare_image(Context& context, float* out, float* transform, Inputs tensor
   }
 }
 
-// Writes up to kLanes rows as columns, `pitch` apart. Reads whole squares of kLanes by kLanes.
-void write_columns(float* out, int64_t pitch, const float* rows, int64_t stride, int count,
-                   int64_t width) {
+// Turns `count` rows into `width` columns, in the order of `out`: scattered stores to memory that
+// is not in the cache cost several times more. Reads whole squares of kLanes by kLanes.
+void write_columns(float* out, const float* rows, int64_t stride, int64_t count, int64_t width) {
   for (int64_t x = 0; x < width; x += kLanes) {
-    const auto columns = simd::transpose(
-        simd::each<kLanes>([&](int i) { return simd::load(rows + i * stride + x); }));
-    if (count == kLanes && x + kLanes <= width) {
-      simd::unrolled<kLanes>([&](int i) { simd::store(out + (x + i) * pitch, columns[i]); });
-    } else {
-      const auto part = columns;  // Only this copy has to leave the registers.
-      for (int i = 0; i < std::min<int64_t>(kLanes, width - x); ++i) {
-        simd::store_first(out + (x + i) * pitch, count, part[i]);
+    for (int64_t y = 0; y < count; y += kLanes) {
+      simd::prefetch<kLanes * kLanes>(out + (x + kLanes) * count + y * kLanes);
+      const auto columns = simd::transpose(
+          simd::each<kLanes>([&](int i) { return simd::load(rows + (y + i) * stride + x); }));
+      float* to = out + x * count + y;
+      if (y + kLanes <= count && x + kLanes <= width) {
+        simd::unrolled<kLanes>([&](int i) { simd::store(to + i * count, columns[i]); });
+      } else {
+        const auto part = columns;  // Only this copy has to leave the registers.
+        for (int i = 0; i < std::min<int64_t>(kLanes, width - x); ++i) {
+          simd::store_first(to + i * count, std::min<int64_t>(kLanes, count - y), part[i]);
+        }
       }
     }
   }
 }
 
 void write_cut_out(Context& context, float* out, const Resize& resize) {
-  constexpr int64_t kBand = 16;  // Rows at a time: a cache line of each column.
-  const int64_t height = resize.down.count, stride = resize.across.padded;
+  const int64_t height = resize.down.count, width = resize.across.count;
+  // An odd number of cache lines, so that the rows do not compete for the same few.
+  const int64_t stride = (divide_up(width, 16) | 1) * 16;
+  const AlignedFloats planes((3 * height + kLanes) * stride);
   Resampler resampler(context, resize);
-  std::vector<float> band(3 * kBand * stride);
-  for (int64_t top = 0; top < height; top += kBand) {
-    context.stop_if_cancelled();
-    const int64_t rows = std::min(kBand, height - top);
-    for (int64_t y = 0; y < rows; ++y) {
-      resampler.write_row(top + y, &band[y * stride], kBand * stride);
-    }
-    for (int c = 0; c < 3; ++c) {
-      for (int64_t y = 0; y < rows; y += kLanes) {
-        write_columns(out + c * height + top + y, 3 * height, &band[(c * kBand + y) * stride],
-                      stride, std::min<int64_t>(kLanes, rows - y), resize.across.count);
-      }
-    }
+  for (int64_t y = 0; y < height; ++y) {
+    resampler.write_row(y, planes.get() + y * stride, height * stride);
   }
+  write_columns(out, planes.get(), stride, 3 * height, width);
 }
 
 // Box i is `windows[i]` (left, top, right, bottom) of image `owners[i]`.
