@@ -77,10 +77,11 @@ class Resampler {
     const Filter& down = resize_.down;
     count_work(down.taps * row_size_);
     terms_.clear();
+    const int64_t advance = down.starts[std::min(y + 1, down.count - 1)] - down.starts[y];
     for (int64_t tap = 0; tap < down.taps; ++tap) {
       if (tap > 0 && slot_of(tap) == 0) fold_terms();
       const float weight = down.weights[tap * down.padded + y];
-      if (weight != 0) terms_.push_back({resized_row(down.starts[y] + tap), weight});
+      if (weight != 0) terms_.push_back({resized_row(down.starts[y] + tap, advance), weight});
     }
     if (resize_.style.sampling == Sampling::kBicubic) return blend<0, true>(out, plane);
     if (terms_.size() == 1) return blend<1, false>(out, plane);
@@ -109,7 +110,8 @@ class Resampler {
     context_.stop_if_cancelled();
   }
 
-  const float* resized_row(int64_t y) {
+  // Meanwhile it prefetches row `y + advance`, which the next output row will need.
+  const float* resized_row(int64_t y, int64_t advance) {
     const int64_t slot = slot_of(y);
     float* row = ring_.get() + slot * row_size_;
     if (std::exchange(held_[slot], y) == y) return row;
@@ -118,19 +120,20 @@ class Resampler {
     // Loads run past a row, into bytes that weigh 0. Near the image's end they get a copy.
     const Pixels& pixels = resize_.pixels;
     const std::byte* from = pixels.data + y * pixels.pitch;
+    const std::byte* next = pixels.data + std::min(y + advance, pixels.height - 1) * pixels.pitch;
     if (pixels.end - from < reach_) {
       last_row_.resize(reach_);
       std::copy(from, pixels.end, last_row_.data());
       from = last_row_.data();
     }
-    if (pixels.channels == 1) resize_across<1>(row, from);
-    if (pixels.channels == 3) resize_across<3>(row, from);
-    if (pixels.channels == 4) resize_across<4>(row, from);
+    if (pixels.channels == 1) resize_across<1>(row, from, next);
+    if (pixels.channels == 3) resize_across<3>(row, from, next);
+    if (pixels.channels == 4) resize_across<4>(row, from, next);
     return row;
   }
 
   template <int kChannels>
-  void resize_across(float* row, const std::byte* from) const {
+  void resize_across(float* row, const std::byte* from, const std::byte* next) const {
     using namespace simd;
     constexpr int kPlanes = std::min(kChannels, 3);
     const int64_t padded = resize_.across.padded, taps = resize_.across.taps;
@@ -138,6 +141,7 @@ class Resampler {
     const float* weights = resize_.across.weights.data();
     const auto add_pair = [&](Vectors<kPlanes>& sums, int64_t x,
                               int64_t tap) __attribute__((always_inline)) {
+      for (int i = 0; tap == 0 && i < kLanes; i += 4) __builtin_prefetch(next + starts[x + i]);
       const LaneBytes pair(from + tap * kChannels, starts + x);
       const F32 left = load(weights + tap * padded + x);
       const F32 right = load(weights + (tap + 1) * padded + x);
