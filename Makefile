@@ -13,9 +13,9 @@ run: build ## Build and start the server; pass flags in ARGS
 
 build: $(VENV)/.built ## Compile the kernels and install into the virtual environment
 
-develop: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-peers $(VENV)/.group-lint ## Build, and install the test and lint tools
+develop: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-lint ## Build, and install the test and lint tools
 
-test: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-peers ## Run the tests; pass pytest's flags in ARGS
+test: build $(VENV)/.group-test $(VENV)/.group-test-models ## Run the tests; pass pytest's flags in ARGS
 	$(BIN)/pytest $(ARGS)
 
 test-arm: $(VENV)/.group-build ## Test the aarch64 wheel under qemu; pytest's flags in ARGS
