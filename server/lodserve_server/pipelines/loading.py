@@ -15,6 +15,7 @@ from lodserve_server.pipelines.pipeline import Batching, Pipeline
 from lodserve_server.pipelines.scope import Resources, Scope
 from lodserve_server.pipelines.step import Step
 from lodserve_server.pipelines.steps.images import ImageStep
+from lodserve_server.pipelines.steps.labels import LabelsStep
 from lodserve_server.pipelines.steps.model import ModelStep
 from lodserve_server.pipelines.steps.operator import OperatorStep
 from lodserve_server.pipelines.steps.python import PythonStep
@@ -28,6 +29,7 @@ _STEP_KINDS: dict[str, Callable[[Table, Scope], Step]] = {
     "op": OperatorStep,
     "model": ModelStep,
     "python": PythonStep,
+    "labels": LabelsStep,
 }
 _KEYS = ["format", "doc", "threads", "batching", "inputs", "attrs", "steps", "outputs"]
 
