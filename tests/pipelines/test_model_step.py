@@ -70,3 +70,22 @@ def test_a_model_may_take_sequences_last_and_shorten_them(tmp_path):
     x = Tensor.from_lengths(np.arange(10).reshape(5, 2), [4, 0, 1])
     out = load(write_pipeline(tmp_path, text, model_onnx=model))({"X": x})["Out"]
     assert [rows.tolist() for rows in out.sequences()] == [[[2, 3], [6, 7]], [], [[8, 9]]]
+
+
+def test_a_long_sequence_does_not_pad_the_short_ones(tmp_path):
+    model = onnx_model(
+        [
+            ("Neg", ["x"], "steps", {}),
+            ("Equal", ["mask", "mask"], "all", {}),
+            ("Cast", ["all"], "ones", {"to": 7}),
+            ("ReduceSum", ["ones", "axes"], "padded", {}),
+        ],
+        {"x": ("float32", ["N", "T", 2]), "mask": ("int64", ["N", "T"])},
+        {"steps": ("float32", ["N", "T", 2]), "padded": ("int64", ["N", 1])},
+        axes=[1],
+    )
+    text = SEQUENCES % 'sequence_axis = 1\nmask = "mask"' + 'S = "model"\nP = "model.padded"'
+    x = Tensor.from_lengths(np.arange(394, dtype=np.float32).reshape(-1, 2), [2, 90, 0, 100, 5])
+    out = load(write_pipeline(tmp_path, text, model_onnx=model))({"X": x})
+    assert_same(out["S"], Tensor(-x.data, x.lod))
+    assert out["P"].data.ravel().tolist() == [5, 100, 5, 100, 5]

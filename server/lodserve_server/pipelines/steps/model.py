@@ -16,6 +16,7 @@ from lodserve_server.pipelines.step import Run, single
 from lodserve_server.pipelines.table import Table
 
 _KEYS = ["model", "input", "inputs", "max_batch", "sequence_axis", "mask", "min_length"]
+_CHEAP_PADDING = 8  # Steps; fewer cost less than another run of the model.
 
 
 class ModelStep:
@@ -90,7 +91,7 @@ class ModelStep:
         return [Tensor(r, first.lod if r.shape[:1] == (count,) else None) for r in results]
 
     def _run_sequences(self, tensors: dict[str, Tensor], run: Run) -> list[Tensor]:
-        """Each sequence is an item, padded to the longest of its chunk and cut back afterwards."""
+        """Each sequence is an item, padded to the longest of its run and cut back afterwards."""
         name, first = next(iter(tensors.items()))
         for other, tensor in tensors.items():
             if not tensor.lod or not np.array_equal(tensor.lod[-1], first.lod[-1]):
@@ -103,35 +104,47 @@ class ModelStep:
                 f"{name} has a sequence of {max(lengths)}, but the model takes {fixed_length}"
             )
 
-        items: list[list[Array]] = [[] for _ in self.outputs]
+        items: list[dict[int, Array]] = [{} for _ in self.outputs]
         has_steps = [_has_steps(port, fixed_length) for port in self._model.outputs]
-        for start, size, rows in self._chunks(len(lengths)):
-            chunk = lengths[start : start + size]
+        padded = [fixed_length if fixed_length > 0 else max(n, self._min_length) for n in lengths]
+        for group in self._groups(padded):
+            chunk = [lengths[index] for index in group]
+            rows = self._fixed_batch or max(len(group), 1)
             length = fixed_length if fixed_length > 0 else max([*chunk, self._min_length])
             feeds = {
-                other: self._stack(sequences[other][start : start + size], t.data, rows, length)
+                other: self._stack([sequences[other][i] for i in group], t.data, rows, length)
                 for other, t in tensors.items()
             }
             if self._mask:
                 mask = np.arange(length) < _padded(np.array(chunk, np.int64), rows)[:, None]
                 feeds[self._mask] = mask.astype(NUMPY_DTYPES[self._ports[self._mask].dtype])
             results = self._infer(feeds, run)
-            self._check_size(results, len(lengths) / rows)
             for parts, result, stepwise in zip(items, results, has_steps, strict=True):
-                parts += (
-                    _unpad(result, chunk, length) if stepwise else [_first_rows(result, size, rows)]
-                )
+                if stepwise:
+                    self._check_size([result], len(first.data) / length / rows)
+                    pieces = _unpad(result, chunk, length)
+                else:
+                    self._check_size([result], len(lengths) / rows)
+                    pieces = np.split(_first_rows(result, len(group), rows), len(group) or 1)
+                parts.update(zip(group or [0], pieces, strict=True))
 
-        outer = first.lod[:-1]
-        return [
-            trusted_tensor(
-                np.concatenate(parts),
-                (*outer, offsets_of([len(p) for p in parts[: len(lengths)]]))
-                if stepwise
-                else outer,
-            )
-            for parts, stepwise in zip(items, has_steps, strict=True)
-        ]
+        outputs = []
+        for parts, stepwise in zip(items, has_steps, strict=True):
+            pieces = [parts[index] for index in range(len(parts))]
+            steps = [offsets_of([len(p) for p in pieces[: len(lengths)]])] if stepwise else []
+            outputs.append(trusted_tensor(np.concatenate(pieces), (*first.lod[:-1], *steps)))
+        return outputs
+
+    def _groups(self, lengths: list[int]) -> list[list[int]]:
+        """The sequences of each run. Padding costs as much as data, so like goes with like."""
+        groups: list[list[int]] = [[]]
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            longest = lengths[groups[-1][0] if groups[-1] else index]
+            is_unlike = longest - lengths[index] > max(longest // 4, _CHEAP_PADDING)
+            if len(groups[-1]) == self._max_batch or (is_unlike and not self._fixed_batch):
+                groups.append([])
+            groups[-1].append(index)
+        return groups
 
     def _chunks(self, count: int) -> list[tuple[int, int, int]]:
         """Each one's start, its items, and its rows with padding.
