@@ -19,6 +19,7 @@ from lodserve_server.pipelines.steps.labels import LabelsStep
 from lodserve_server.pipelines.steps.model import ModelStep
 from lodserve_server.pipelines.steps.operator import OperatorStep
 from lodserve_server.pipelines.steps.python import PythonStep
+from lodserve_server.pipelines.steps.tokenizer import TokenizerStep
 from lodserve_server.pipelines.table import Table, inside
 
 FILE_NAME = "pipeline.toml"
@@ -30,6 +31,7 @@ _STEP_KINDS: dict[str, Callable[[Table, Scope], Step]] = {
     "model": ModelStep,
     "python": PythonStep,
     "labels": LabelsStep,
+    "tokenizer": TokenizerStep,
 }
 _KEYS = ["format", "doc", "threads", "batching", "inputs", "attrs", "steps", "outputs"]
 
