@@ -38,6 +38,10 @@ check-monitoring: build $(VENV)/.group-test ## Check the metrics, alerts and das
 check-deploy: build $(VENV)/.group-test ## Validate deploy/, and fail servers behind HAProxy
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
+.PHONY: check-models
+check-models: build $(VENV)/.group-test $(VENV)/.group-test-models ## Fetch the ready-made pipelines and check their answers
+	VENV=$(VENV) .ci/$@ $(ARGS)
+
 .PHONY: check-image
 check-image: build $(VENV)/.group-test ## Build and run the container images; needs root
 	VENV=$(VENV) .ci/$@ $(ARGS)
