@@ -74,7 +74,7 @@ void for_each_bundle(Context& context, In<float> x, int64_t outer, int64_t size,
       bundle.whole = true;
       for (int i = 0; i < kInterleave; ++i) {
         Run& run = bundle.runs[i] = next;
-        if (next.plane >= outer) {
+        if (i > 0 && next.plane >= outer) {
           run = bundle.runs[i - 1];
           bundle.starts[i] = bundle.starts[i - 1];
         } else if (inner == 1) {
