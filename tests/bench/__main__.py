@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import kernel_table, peers, round_trip
+from bench import batching, kernel_table, peers, round_trip
 from bench.row import COPY, OURS
 from lodserve_kernels import isa
 
@@ -46,7 +46,10 @@ def main(patterns, isa_name, rounds, json_file):
         trips, memory = round_trip.measure(loads, math.ceil(rounds / 3))
         report |= {"round_trips": trips, "idle_megabytes": memory}
         print_round_trips(trips, memory)
-    elif not kernels:
+    if wanted(batching.NAME):
+        report["batching"] = batching.measure(math.ceil(rounds / 3))
+        print("\n" + batching.summary(report["batching"]))
+    if not (kernels or loads or "batching" in report):
         raise click.UsageError(f"no row matches {' or '.join(patterns)}")
     if json_file:
         json.dump(report, json_file, indent=2)
