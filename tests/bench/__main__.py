@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import batching, kernel_table, peers, round_trip
+from bench import batching, detect, kernel_table, peers, round_trip
 from bench.row import COPY, OURS
 from lodserve_kernels import isa
 
@@ -42,6 +42,12 @@ def main(patterns, isa_name, rounds, json_file):
     }
     if kernels:
         print_kernels(report)
+    if photos := [load for load in detect.LOADS if wanted(load[0])]:
+        if detect.can_run():
+            report["detect"] = list(detect.measure(photos, rounds))
+            print_detect(report["detect"], rounds)
+        else:
+            print("Skipped detect: it needs LODSERVE_TEST_DATA, ONNX Runtime and Pillow")
     if loads := [load for load in round_trip.LOADS if wanted(load[0])]:
         trips, memory = round_trip.measure(loads, math.ceil(rounds / 3))
         report |= {"round_trips": trips, "idle_megabytes": memory}
@@ -49,7 +55,7 @@ def main(patterns, isa_name, rounds, json_file):
     if wanted(batching.NAME):
         report["batching"] = batching.measure(math.ceil(rounds / 3))
         print("\n" + batching.summary(report["batching"]))
-    if not (kernels or loads or "batching" in report):
+    if not (kernels or photos or loads or "batching" in report):
         raise click.UsageError(f"no row matches {' or '.join(patterns)}")
     if json_file:
         json.dump(report, json_file, indent=2)
@@ -73,6 +79,17 @@ def print_kernels(report):
     print(f"microseconds a call, one thread, best of {report['rounds']}")
     print_table(["work", "data", *columns, "fastest peer / ours", "ours / copy"], lines)
     print("Peers:", ", ".join(f"{name} {version}" for name, version in report["peers"].items()))
+
+
+def print_detect(results, rounds):
+    sides = [OURS, detect.SCRIPT, detect.FLOOR]
+    lines = []
+    for result in results:
+        ours, script, floor = times = [result["microseconds"].get(side) for side in sides]
+        ratios = ratio(script and script / ours), ratio(ours / floor)
+        lines.append([result["name"], result["threads"], *map(figure, times), *ratios])
+    print(f"\nA JPEG in, detections out: microseconds a call, ours over loopback, best of {rounds}")
+    print_table(["work", "threads", *sides, "script / ours", f"ours / ({detect.FLOOR})"], lines)
 
 
 def print_round_trips(trips, memory):
