@@ -24,6 +24,9 @@ services:
     ports:
       - ${LODSERVE_PUBLISH:-127.0.0.1}:8001:8001
       - 127.0.0.1:8002:8002
+    # Fill it first, from the checkout's root: python deploy/pipelines/fetch.py NAME --into pipelines
+    volumes:
+      - ${LODSERVE_PIPELINES:-../pipelines}:/pipelines:ro
 
   prometheus:
     <<: *service

@@ -66,3 +66,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is near its memory limit. Raise it, or lower --max-queue."
+
+      - alert: LodservePipelineBroken
+        expr: lodserve_pipeline_broken == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The pipeline {{ $labels.target }} does not load on {{ $labels.instance }}. See lodserve status."

@@ -173,3 +173,20 @@ tests:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
               summary: bad is near its memory limit. Raise it, or lower --max-queue.
+
+  - interval: 1m
+    input_series:
+      - series: lodserve_pipeline_broken{instance="bad", target="detect"}
+        values: 1x20
+      - series: lodserve_pipeline_broken{instance="copying", target="detect"}
+        values: 0x5 1x2 0x10
+      - series: lodserve_pipeline_broken{instance="good", target="detect"}
+        values: 0x20
+    alert_rule_test:
+      - {alertname: LodservePipelineBroken, eval_time: 4m, exp_alerts: []}
+      - alertname: LodservePipelineBroken
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {instance: bad, target: detect, severity: warning}
+            exp_annotations:
+              summary: The pipeline detect does not load on bad. See lodserve status.

@@ -69,10 +69,13 @@ def board(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def servers(board):
+def servers(board, tmp_path_factory):
     """One on this machine as it is, and one on a board that reports everything."""
     *python, script = command_on(board)
-    flags = ["--max-output-size", "8KiB"]
+    pipelines = tmp_path_factory.mktemp("pipelines")
+    (pipelines / "broken").mkdir()
+    (pipelines / "broken/pipeline.toml").write_text("format = ")
+    flags = ["--max-output-size", "8KiB", "--pipelines", pipelines]
     with Server(*flags) as plain, Server(*flags, command=[*python, BUG + script]) as hot:
         load(plain)
         load(hot)

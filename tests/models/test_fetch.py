@@ -1,0 +1,61 @@
+"""The command itself, against a hub that is a local folder."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+FETCH = Path(__file__).parents[2] / "deploy/pipelines/fetch.py"
+WEIGHTS = "timm/resnet18.a1_in1k/resolve/491b427b45c94c7fb0e78b5474cc919aff584bbf/model.safetensors"
+
+
+@pytest.fixture
+def fetch(tmp_path):
+    def run(name, *python_flags):
+        command = [sys.executable, *python_flags, FETCH, name, "--into", tmp_path / "my pipelines"]
+        env = os.environ | {"HF_ENDPOINT": (tmp_path / "hub").as_uri()}
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert done.returncode != 0
+        assert "Traceback" not in done.stderr
+        return done.stderr
+
+    return run
+
+
+def test_an_unknown_name_lists_the_known(fetch):
+    assert "classify" in fetch("clasify")
+
+
+def test_a_conversion_says_what_it_needs(fetch):
+    assert "pip install onnx safetensors" in fetch("classify", "-S")
+
+
+def test_a_failed_download_leaves_nothing(fetch, tmp_path):
+    assert "cannot download" in fetch("classify")
+    assert not list((tmp_path / "my pipelines").iterdir())
+
+
+def test_a_changed_source_is_refused_and_the_old_model_kept(fetch, tmp_path):
+    old = tmp_path / "my pipelines/classify/model.onnx"
+    for file in (tmp_path / "hub" / WEIGHTS, old):
+        file.parent.mkdir(parents=True)
+        file.write_text("other")
+    assert "SHA-256" in fetch("classify")
+    assert list(old.parent.iterdir()) == [old]
+    assert old.read_text() == "other"
+
+
+def test_fetching_again_replaces_the_model_and_keeps_edits(tmp_path):
+    script = runpy.run_path(str(FETCH))
+    script["RECIPES"]["layout"] = lambda folder: (folder / "model.onnx").write_text("fetched")
+    folder = script["fetch"]("layout", tmp_path)
+    for name in ("model.onnx", "pipeline.toml"):
+        (folder / name).write_text("edited")
+    script["fetch"]("layout", tmp_path)
+    assert (folder / "model.onnx").read_text() == "fetched"
+    assert (folder / "pipeline.toml").read_text() == "edited"
+    assert (folder / "labels.txt").exists()
+    assert list(tmp_path.iterdir()) == [folder]
