@@ -1,14 +1,16 @@
 """Builds ResNet-18's ONNX graph around timm's weights, so that converting needs no PyTorch."""
 
+from typing import Any
+
 import safetensors.numpy
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 
 def resnet18(safetensors_file: bytes) -> bytes:
     weights = safetensors.numpy.load(safetensors_file)
-    nodes = []
+    nodes: list[NodeProto] = []
 
-    def add(kind: str, *inputs: str, **attributes: object) -> str:
+    def add(kind: str, *inputs: str, **attributes: Any) -> str:
         output = f"{kind}_{len(nodes)}"
         nodes.append(helper.make_node(kind, inputs, [output], **attributes))
         return output
