@@ -8,16 +8,6 @@ namespace lodserve::simd {
 // One vector for each of a box's four numbers.
 using Quad = Vectors<4>;
 
-inline int lanes_for(int64_t remaining) { return remaining < kLanes ? int(remaining) : kLanes; }
-
-inline F32 load_lanes(In<float> from, int count) {
-  return count == kLanes ? load(from) : load_first(from, count, 0);
-}
-
-inline void store_lanes(float* to, int count, F32 vector) {
-  count == kLanes ? store(to, vector) : store_first(to, count, vector);
-}
-
 // Reads kLanes rows of four.
 [[gnu::always_inline]] inline Quad load_boxes(In<float> rows) {
   const auto even = [](int lane) { return 2 * lane; };

@@ -3,6 +3,7 @@
 
 #include "detection/box_lanes.h"
 #include "kernel.h"
+#include "simd/transposed_copy.h"
 
 namespace lodserve::simd {
 
@@ -30,35 +31,6 @@ inline Vectors<2> cell_positions(int64_t first, int64_t width) {
   const I32 whole_rows = __builtin_convertvector((along + 0.5f) / float(width), I32);
   const F32 wraps = __builtin_convertvector(whole_rows, F32);
   return {along - wraps * float(width), float(first / width) + wraps};
-}
-
-// to[column][row] = from[row][column], times factors[row] if there are any.
-inline void copy_transposed(float* to, int64_t to_stride, In<float> from, int64_t from_stride,
-                            int rows, int64_t columns, In<float> factors = {}) {
-  for (int64_t column = 0; column < columns; column += kLanes) {
-    for (int row = 0; row < rows; row += kLanes) {
-      const auto copy_tile = [&](auto height, auto width) {
-        const In<float> source = from + (row * from_stride + column);
-        const auto tile = transpose(each<kLanes>([&](int i) {
-          return i < height ? load_lanes(source + i * from_stride, width) : F32{};
-        }));
-        const F32 factor = factors ? load_lanes(factors + row, height) : splat(1);
-        unrolled<kLanes>([&](int i) {
-          if (i >= width) return;
-          float* target = to + (column + i) * to_stride + row;
-          // The hardware cannot follow this many streams of stores.
-          prefetch<1>(In<float>(target) + kRun);
-          store_lanes(target, height, tile[i] * factor);
-        });
-      };
-      constexpr std::integral_constant<int, kLanes> kWhole;
-      if (rows - row >= kLanes && columns - column >= kLanes) {
-        copy_tile(kWhole, kWhole);
-      } else {
-        copy_tile(lanes_for(rows - row), lanes_for(columns - column));
-      }
-    }
-  }
 }
 
 }  // namespace lodserve::simd

@@ -38,13 +38,13 @@ void decode_rows(Context& context, float* boxes, float* scores, In<float> x, Int
                [&](int64_t image, int64_t first, int count) {
                  const int64_t cell = level.start + first, row = image * total + cell;
                  float head[5][kRun];
-                 copy_transposed(head[0], kRun, x + row * channels, channels, count, 5);
+                 transposed_copy(head[0], kRun, x + row * channels, channels, count, 5);
                  for (int at = 0; at < count; at += kLanes) {
                    const int lanes = lanes_for(count - at);
                    const Quad raw = load_planes(head[0] + at, kRun, lanes);
                    store_boxes(boxes + 4 * (row + at), lanes, decode(raw, first + at));
                  }
-                 copy_transposed(scores + image * classes * total + cell, total,
+                 transposed_copy(scores + image * classes * total + cell, total,
                                  x + (row * channels + 5), channels, count, classes, head[4]);
                });
 }
@@ -150,7 +150,7 @@ void decode_distance_boxes(Context& context, float* boxes, float* scores, Inputs
         const int lanes = lanes_for(count - at);
         float columns[4 * kMaxBins * kLanes];
         if (lanes < kLanes) std::fill_n(columns, sides * kLanes, 0.f);
-        copy_transposed(columns, kLanes, logits + (source + at) * sides, sides, lanes, sides);
+        transposed_copy(columns, kLanes, logits + (source + at) * sides, sides, lanes, sides);
         const Quad reach = expected_bins(columns, bins);
         const Vectors<2> position = cell_positions(first + at, level.width);
         store_boxes(boxes + 4 * (image * total + cell + at), lanes, each<4>([&](int side) {
@@ -159,7 +159,7 @@ void decode_distance_boxes(Context& context, float* boxes, float* scores, Inputs
                              level.stride;
                     }));
       }
-      copy_transposed(scores + image * classes * total + cell, total, given + source * classes,
+      transposed_copy(scores + image * classes * total + cell, total, given + source * classes,
                       classes, count, classes);
     };
     for_each_run(context, images, level.cells, classes + sides, decode);
@@ -176,7 +176,7 @@ void store_class_rows(float* rows, In<float> logits, int64_t cells, int64_t clas
       const F32 score = confidence * sigmoid(load_lanes(logits + (label + i) * cells, lanes));
       store(tile[i], dropped ? F32{} : score);
     }
-    copy_transposed(rows + label, classes, tile[0], kLanes, count, lanes);
+    transposed_copy(rows + label, classes, tile[0], kLanes, count, lanes);
   }
 }
 

@@ -4,20 +4,32 @@
 
 namespace lodserve::simd {
 
-// to[column * to_stride + row] = from[row * from_stride + column]
+// to[column][row] = from[row][column], times factors[row] if there are any.
 inline void transposed_copy(float* to, int64_t to_stride, In<float> from, int64_t from_stride,
-                            int64_t rows, int64_t columns) {
-  const int64_t whole_rows = rows - rows % kLanes, whole_columns = columns - columns % kLanes;
-  for (int64_t row = 0; row < whole_rows; row += kLanes) {
-    for (int64_t column = 0; column < whole_columns; column += kLanes) {
-      const auto square = transpose(
-          each<kLanes>([&](int i) { return load(from + (row + i) * from_stride + column); }));
-      unrolled<kLanes>([&](int i) { store(to + (column + i) * to_stride + row, square[i]); });
-    }
-  }
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = row < whole_rows ? whole_columns : 0; column < columns; ++column) {
-      to[column * to_stride + row] = from[row * from_stride + column];
+                            int64_t rows, int64_t columns, In<float> factors = {}) {
+  constexpr int kAhead = 64;
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      const auto copy_tile = [&](auto height, auto width) {
+        const In<float> source = from + (row * from_stride + column);
+        const auto tile = transpose(each<kLanes>([&](int i) {
+          return i < height ? load_lanes(source + i * from_stride, width) : F32{};
+        }));
+        const F32 factor = factors ? load_lanes(factors + row, height) : splat(1);
+        unrolled<kLanes>([&](int i) {
+          if (i >= width) return;
+          float* target = to + (column + i) * to_stride + row;
+          // The hardware cannot follow this many streams of stores.
+          prefetch<1>(In<float>(target) + kAhead);
+          store_lanes(target, height, tile[i] * factor);
+        });
+      };
+      constexpr std::integral_constant<int, kLanes> kWhole;
+      if (rows - row >= kLanes && columns - column >= kLanes) {
+        copy_tile(kWhole, kWhole);
+      } else {
+        copy_tile(lanes_for(rows - row), lanes_for(columns - column));
+      }
     }
   }
 }

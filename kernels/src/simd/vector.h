@@ -78,6 +78,17 @@ inline void store_first(float* to, int count, F32 vector) {
 #endif
 }
 
+// For loops whose last vector may be short: `count` is from 1 to kLanes.
+inline int lanes_for(int64_t remaining) { return remaining < kLanes ? int(remaining) : kLanes; }
+
+inline F32 load_lanes(In<float> from, int count) {
+  return count == kLanes ? load(from) : load_first(from, count, 0);
+}
+
+inline void store_lanes(float* to, int count, F32 vector) {
+  count == kLanes ? store(to, vector) : store_first(to, count, vector);
+}
+
 // a * b + c, rounded once where the instruction set can.
 inline F32 fma(F32 a, F32 b, F32 c) {
 #if defined(LODSERVE_AVX512)
