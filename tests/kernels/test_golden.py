@@ -5,7 +5,7 @@ import pytest
 from lodserve_kernels import Tensor, run
 from lodserve_kernels.registry import OPERATORS
 from lodserve_proto.tensor import as_tensors
-from support.golden import CASES, load_case
+from support.golden import CASES, PLAIN_NAMES, cases_of, load_case
 from support.memory import guarded, unaligned, unreadable
 
 pytestmark = pytest.mark.usefixtures("every_isa")
@@ -23,6 +23,12 @@ def test_golden_case_passes_wherever_its_inputs_lie(name):
     for move in (guarded, partial(guarded, at_end=False), unaligned):
         inputs = {slot: moved(value, move) for slot, value in case.inputs.items()}
         case.check(run(case.op, inputs, case.attrs))
+
+
+@pytest.mark.parametrize(("plain", "op"), PLAIN_NAMES.items())
+def test_a_name_works_without_its_version(plain, op):
+    case = cases_of(op)[0]
+    case.check(run(plain, case.inputs, case.attrs))
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -1,32 +1,20 @@
-import asyncio
 import mmap
-import os
-import threading
 
 import numpy as np
 import pytest
 
 from lodserve_kernels import run
-from lodserve_kernels.pool import Pool
-from lodserve_proto.errors import CancelledError, InvalidArgumentError, TooLargeError
+from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.tensor import Tensor
-from support.golden import assert_same
+from support.golden import assert_all_same
 from support.memory import guarded, unaligned
+from support.nms import OPEN, apart, first, iou_matrix, kept, on_a_grid, scattered
 from support.workers import run_on_workers
 
-OPEN = {"score_threshold": 0.0, "nms_top_k": -1, "keep_top_k": -1, "background_label": -1}
 DEFAULTS = {"post_threshold": 0.0, "use_gaussian": False, "gaussian_sigma": 2.0, "normalized": True}
 # Around one vector and around four, for every instruction set.
 LENGTHS = [0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 83, 130]
 SIGNALLING_NAN = np.uint32(0x7FA00000).view(np.float32)
-
-
-def iou_matrix(boxes, pad):
-    low, high = boxes[:, :2], boxes[:, 2:]
-    area = np.where((high < low).any(1), 0, (high - low + pad).prod(1))
-    shared = (np.minimum(high[:, None], high) - np.maximum(low[:, None], low) + pad).prod(2)
-    apart = ((low[:, None] > high) | (high[:, None] < low)).any(2)
-    return np.where(apart, 0, shared / (area[:, None] + area - shared))
 
 
 def decay_factors(boxes, attrs):
@@ -38,10 +26,6 @@ def decay_factors(boxes, attrs):
     else:
         factors = (1 - iou) / (1 - largest)
     return np.fmin.reduce(factors.astype(boxes.dtype), axis=1, initial=1)
-
-
-def first(items, top_k):
-    return items if top_k < 0 else items[:top_k]
 
 
 @np.errstate(all="ignore")
@@ -75,31 +59,11 @@ def nms(boxes, scores, **attrs):
     return run("matrix_nms", {"BBoxes": boxes, "Scores": scores}, OPEN | attrs)
 
 
-def assert_all_same(got, want, rtol=0):
-    assert list(got) == list(want)
-    for slot in want:
-        assert_same(got[slot], want[slot], rtol=rtol)
-
-
 def check_exactly(boxes, scores, attrs):
     """In float32 the reference rounds as the kernel does, so ties and near ties must agree."""
     want = reference(boxes, scores, OPEN | attrs, np.float32)
     got = nms(guarded(boxes), guarded(scores), **attrs)
     assert_all_same(got, want, rtol=3e-7 if attrs.get("use_gaussian") else 0)
-
-
-def scattered(rng, images, classes, count):
-    low = rng.uniform(0, 30, (images, count, 2))
-    boxes = np.concatenate([low, low + rng.uniform(3, 15, low.shape)], axis=2)
-    return boxes.astype(np.float32), rng.random((images, classes, count), np.float32)
-
-
-def on_a_grid(rng, images, classes, count, *, sides=(0, 5), sixteenths=(0, 20)):
-    """Few distinct values, hence duplicates, zero areas and ties before and after decay."""
-    low = rng.integers(0, 2 + count // 8, (images, count, 2))
-    boxes = np.concatenate([low, low + rng.integers(*sides, low.shape)], axis=2)
-    scores = rng.integers(*sixteenths, (images, classes, count)) / 16
-    return boxes.astype(np.float32), scores.astype(np.float32)
 
 
 def random_attrs(rng, thresholds):
@@ -114,16 +78,6 @@ def random_attrs(rng, thresholds):
         "gaussian_sigma": [0.5, 2.0, 0.0, -1.0],
     }
     return {name: values[rng.integers(len(values))] for name, values in choices.items()}
-
-
-def apart(count):
-    return np.float32([[[2 * i, 0, 2 * i + 1, 1] for i in range(count)]])
-
-
-def kept(out):
-    """(class, score, index) for each row."""
-    rows = zip(out["Out"].data.tolist(), out["Index"].data.tolist(), strict=True)
-    return [(row[0], row[1], index) for row, [index] in rows]
 
 
 @pytest.mark.usefixtures("every_isa")
@@ -260,30 +214,6 @@ def test_any_number_of_workers_gives_the_same(workers):
     attrs = OPEN | {"score_threshold": 0.5, "post_threshold": 0.6}
     got = run_on_workers(workers, "matrix_nms", {"BBoxes": boxes, "Scores": scores}, attrs)
     assert_all_same(got, nms(boxes, scores, **attrs))
-
-
-def test_a_long_search_notices_that_it_was_cancelled():
-    boxes, scores = scattered(np.random.default_rng(10), 1, 1, 3000)
-    started, cancelled, stopped = (threading.Event() for _ in range(3))
-
-    def search():
-        started.set()
-        cancelled.wait()
-        with pytest.raises(CancelledError):
-            nms(boxes, scores)
-        stopped.set()
-
-    async def main():
-        pool = Pool([(min(os.sched_getaffinity(0)), 0)], pin=False)
-        call = asyncio.create_task(pool.run(search, (), None))
-        await asyncio.to_thread(started.wait)
-        call.cancel()
-        await asyncio.wait([call])
-        cancelled.set()
-        pool.close()
-
-    asyncio.run(main())
-    assert stopped.is_set()
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,11 @@
 import numpy as np
 import pytest
 
-from kernels.test_matrix_nms import (
-    OPEN,
-    apart,
-    assert_all_same,
-    first,
-    iou_matrix,
-    kept,
-    on_a_grid,
-    scattered,
-)
 from lodserve_kernels import Tensor, run
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
+from support.golden import assert_all_same
 from support.memory import guarded
+from support.nms import OPEN, apart, first, iou_matrix, kept, on_a_grid, scattered
 from support.workers import run_on_workers
 
 LENGTHS = [0, 1, 3, 4, 5, 8, 9, 16, 17, 33, 70]

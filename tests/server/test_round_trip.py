@@ -8,13 +8,19 @@ import pytest
 
 from lodserve import AsyncClient, Tensor
 from lodserve_kernels import run
-from support.golden import CASES, assert_same, load_case
+from support.golden import CASES, PLAIN_NAMES, assert_same, cases_of, load_case
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_golden_case(client, name):
     case = load_case(name)
     case.check(client.run(case.op, case.inputs, case.attrs))
+
+
+@pytest.mark.parametrize(("plain", "op"), PLAIN_NAMES.items())
+def test_a_name_works_without_its_version(client, plain, op):
+    case = cases_of(op)[0]
+    case.check(client.run(plain, case.inputs, case.attrs))
 
 
 def test_a_large_tensor_comes_back_aligned_and_as_in_process(client):

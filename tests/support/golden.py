@@ -16,6 +16,13 @@ CASES = sorted(
     if path.parent.name in OPERATORS
 )
 
+PLAIN_NAMES = {
+    "top_k": "top_k_v2",
+    "multiclass_nms": "multiclass_nms3",
+    "bilinear_interp": "bilinear_interp_v2",
+    "nearest_interp": "nearest_interp_v2",
+}
+
 
 @dataclass
 class Case:
@@ -29,6 +36,10 @@ class Case:
     def check(self, got):
         for slot, want in self.outputs.items():
             assert_same(got[slot], want, rtol=self.rtol, atol=self.atol)
+
+
+def cases_of(op):
+    return [load_case(name) for name in CASES if name.startswith(f"{op}/")]
 
 
 def load_case(name):
@@ -56,3 +67,9 @@ def assert_same(got, want, *, rtol=0, atol=0):
         np.testing.assert_allclose(got.data, want.data, rtol=rtol, atol=atol)
     else:
         np.testing.assert_array_equal(got.data, want.data)
+
+
+def assert_all_same(got, want, rtol=0):
+    assert list(got) == list(want)
+    for slot in want:
+        assert_same(got[slot], want[slot], rtol=rtol)
