@@ -9,7 +9,7 @@ import click
 from lodserve_proto.errors import LodserveError
 
 # Each is the name of a module here, and of the command in it.
-COMMANDS = ["serve", "ops", "call", "status", "health", "doctor", "bench"]
+COMMANDS = ["serve", "ops", "call", "init", "check", "status", "health", "doctor", "bench"]
 
 
 class _LazyGroup(click.Group):

@@ -3,8 +3,14 @@ from pathlib import Path
 import click
 
 from lodserve_proto.errors import InvalidArgumentError
-from lodserve_server.cli import tensor_files
-from lodserve_server.cli.call_arguments import attr_option, lod_option, read_attrs, read_inputs
+from lodserve_server.cli import detections, tensor_files
+from lodserve_server.cli.call_arguments import (
+    attr_option,
+    given_files,
+    lod_option,
+    read_attrs,
+    read_inputs,
+)
 from lodserve_server.cli.connection import address_option, connected, json_option, timeout_option
 from lodserve_server.cli.tensor_text import heading, value_lines
 from lodserve_server.cli.terminal import print_json, print_lines
@@ -23,6 +29,12 @@ from lodserve_server.cli.terminal import print_json, print_lines
     type=click.Path(dir_okay=False, path_type=Path),
     help="Save the result as .npz, .json or .npy.",
 )
+@click.option(
+    "--draw",
+    "picture",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save the image with a detector's boxes, as .png, .jpg or .webp.",
+)
 @address_option
 @timeout_option
 @json_option
@@ -33,6 +45,7 @@ def call(
     attrs: tuple[str, ...],
     only: tuple[str, ...],
     path: Path | None,
+    picture: Path | None,
     address: str | None,
     timeout: float,
     as_json: bool,
@@ -40,11 +53,13 @@ def call(
     """Run an operator or a pipeline on a server.
 
     VALUE is JSON, or a .npy, .npz or .json file; FILE:KEY picks one tensor of several. A file
-    without SLOT= fills the slots that its keys name.
+    without SLOT= fills the slots that its keys name. An image or bytes input takes any file, and
+    a string input plain text; repeat either for a batch.
 
     \b
     lodserve call sequence_softmax 'X=[1,2,3,1,1]' --lod 'X=[[0,3,5]]'
     lodserve call crop X=image.npy --attr offsets=0,8,8 --attr shape=3,64,64 -o out.npz
+    lodserve call detect Image=cat.jpg --draw out.png
     """
     with connected(address, timeout) as client:
         if path and path.suffix.lower() not in tensor_files.SUFFIXES:
@@ -54,13 +69,36 @@ def call(
             inputs, values = read_inputs(declaration, words, lods), read_attrs(declaration, attrs)
         except InvalidArgumentError as error:
             raise error.within(target) from None
+        slot = detections.image_slot(declaration)
+        images = detections.images_in(inputs.get(slot, []))
+        files = given_files(words, slot)
+        if picture and not images:
+            raise InvalidArgumentError(f"--draw needs an image, but this call to {target} has none")
+        pictures = detections.picture_paths(picture, len(images), files) if picture else []
         result = client.run(target, inputs, values, outputs=only)
         if path:
             tensor_files.save(path, result)
+        is_detector = images and (picture or "Labels" in result)
+        found = detections.read_detections(result, len(images)) if is_detector else None
+        if picture:
+            if found is None:
+                raise InvalidArgumentError(
+                    "--draw needs an output Out of [K, 6] with a sequence for each image, "
+                    f"but got {'; '.join(heading(*output) for output in result.items())}"
+                )
+            for drawing in zip(pictures, images, found, strict=True):
+                detections.draw(*drawing)
     if as_json:
         print_json(tensor_files.json_document(result), indent=None)
-    elif path:
+        return
+    if found is not None:
+        titles = files if len(files) == len(found) else [f"{slot}[{n}]" for n in range(len(found))]
+        for title, rows in zip(titles, found, strict=True):
+            detections.print_detections(str(title), rows)
+    if path:
         print_lines([*(heading(*output) for output in result.items()), f"Saved to {path}"])
     else:
         for name, tensor in result.items():
-            print_lines([heading(name, tensor), *value_lines(tensor)])
+            if found is None or name not in detections.SLOTS:
+                print_lines([heading(name, tensor), *value_lines(tensor)])
+    print_lines(f"Drew {each}" for each in pictures)

@@ -15,7 +15,7 @@ from lodserve_proto.tensor import Tensor
 from lodserve_proto.v1.target_pb2 import AttributeSpec, SlotSpec, Target
 from lodserve_proto.wording import shown, unknown_name
 from lodserve_server.cli import tensor_files
-from lodserve_server.cli.json_tensors import from_json, parse_json
+from lodserve_server.cli.json_tensors import from_json, nested_strings, parse_json
 
 _JSON_OPENERS = ("[", "{", '"')
 _TENSOR_FILE = re.compile(r"(?P<path>.+\.(?:npy|npz|json))(?::(?P<key>.+))?", re.IGNORECASE)
@@ -42,11 +42,36 @@ def read_inputs(
     inputs: dict[str, list[Tensor]] = {}
     for word in words:
         for name, tensor in _named_tensors(word, slots):
-            if name in inputs and not _declared(name, slots, "input").is_list:
-                raise InvalidArgumentError(f"input {name} is given twice")
             inputs.setdefault(name, []).append(tensor)
+    for name, tensors in inputs.items():
+        if name in slots and not slots[name].is_list:
+            inputs[name] = [_as_one(tensors, slots[name])]
     _attach_lods(inputs, lods)
     return inputs
+
+
+def given_files(words: Sequence[str], slot: str) -> list[Path]:
+    """The files, other than tensor files, that the words may have put into a slot."""
+    values = [value for name, value in map(_split, words) if name in (slot, None)]
+    return [_path(value) for value in values if _is_file(value) and not _tensor_file(value)]
+
+
+def _as_one(tensors: list[Tensor], slot: SlotSpec) -> Tensor:
+    """Texts and files become a batch, and nested lists a LoD, as far as the slot needs it."""
+    tensor = tensors[0]
+    if all(each.data.dtype == object and each.data.ndim == 0 for each in tensors):
+        if len(tensors) > 1 or slot.min_rank > 0:
+            tensor = Tensor([each.data.item() for each in tensors])
+    elif len(tensors) > 1:
+        raise InvalidArgumentError(f"input {slot.name} is given twice")
+    if tensor.lod or not set(slot.dtypes) <= {DTYPE_CODES["string"], DTYPE_CODES["bytes"]}:
+        return tensor
+    if tensor.data.ndim > slot.max_rank == 1:
+        nested = nested_strings(tensor.data.tolist())
+        return tensor if nested is None else nested
+    if tensor.data.ndim == slot.min_lod_levels == 1:
+        return Tensor(tensor.data, [[0, len(tensor.data)]])
+    return tensor
 
 
 def read_attrs(target: Target, words: Sequence[str]) -> dict[str, Attribute]:
@@ -70,12 +95,20 @@ def _declared(name: str, specs: dict[str, Any], kind: str) -> Any:
 
 def _split(word: str) -> tuple[str | None, str]:
     name, equals, value = word.partition("=")
-    is_named = equals and not word.startswith(_JSON_OPENERS) and not os.path.isfile(word)  # noqa: PTH113
+    is_named = equals and not word.startswith(_JSON_OPENERS) and not _is_file(word)
     return (name, value) if is_named else (None, word)
 
 
+def _is_file(text: str) -> bool:
+    return os.path.isfile(_path(text))  # noqa: PTH113  Path.is_file raises on a long text.
+
+
+def _is_json(value: str) -> bool:
+    return value.lstrip().startswith(_JSON_OPENERS) and not _is_file(value)
+
+
 def _tensor_file(value: str) -> tuple[Path, str | None] | None:
-    match = None if value.startswith(_JSON_OPENERS) else _TENSOR_FILE.fullmatch(value)
+    match = None if _is_json(value) else _TENSOR_FILE.fullmatch(value)
     return (_path(match["path"]), match["key"]) if match else None
 
 
@@ -97,6 +130,8 @@ def _named_tensors(word: str, slots: dict[str, SlotSpec]) -> Iterator[tuple[str,
     try:
         yield slot.name, _tensor(value, slot)
     except InvalidArgumentError as error:
+        if DTYPE_CODES["string"] in slot.dtypes and not (file and _is_file(str(file[0]))):
+            error = InvalidArgumentError(f"""{error}. If it is plain text, write '["..."]'""")
         raise error.within(f"input {slot.name}") from None
 
 
@@ -110,7 +145,7 @@ def _only_input(slots: dict[str, SlotSpec], word: str) -> str:
 
 
 def _tensor(value: str, slot: SlotSpec) -> Tensor:
-    if value.lstrip().startswith(_JSON_OPENERS):
+    if _is_json(value):
         return from_json(parse_json(value))
     if file := _tensor_file(value):
         return tensor_files.load_one(*file, slot.name)

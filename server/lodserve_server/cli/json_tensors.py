@@ -11,6 +11,7 @@ import numpy as np
 
 from lodserve_proto.dtypes import NUMERIC, TEXT, Array, as_array, convert, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.lod import lod_from_lengths
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.wording import shown, unknown_name
 
@@ -24,6 +25,9 @@ def parse_json(text: str | bytes) -> Any:
     """Bytes may be UTF-8, -16 or -32, with or without a byte-order mark."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidArgumentError(f"line {line} is not UTF-8; save the file as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"not valid JSON: {error}") from None
 
@@ -52,10 +56,31 @@ def from_json(value: Any) -> Tensor:
             raise InvalidArgumentError(unknown_name("field", name, _FIELDS))
     if "data" not in fields:
         raise InvalidArgumentError("the field data is missing")
+    if not fields.keys() & {"shape", "lod"} and fields.get("dtype", "string") == "string":
+        ragged = nested_strings(fields["data"])
+        if ragged is not None and _is_ragged(ragged):
+            return ragged
     data = _as_typed(fields["data"], fields.get("dtype"))
     if "shape" in fields:
         data = _reshaped(data, fields["shape"])
     return Tensor(data, fields.get("lod"))
+
+
+def nested_strings(items: Any) -> Tensor | None:
+    """The strings in a row, with a LoD level for each depth of lists. None for anything else."""
+    if not isinstance(items, list):
+        return None
+    lengths = []
+    while items and all(isinstance(item, list) for item in items):
+        lengths.append([len(item) for item in items])
+        items = [inner for item in items for inner in item]
+    if not all(isinstance(item, str) for item in items):
+        return None
+    return Tensor(np.array(items, object), lod_from_lengths(lengths))
+
+
+def _is_ragged(tensor: Tensor) -> bool:
+    return any(len(set(np.diff(level).tolist())) > 1 for level in tensor.lod)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -69,6 +94,8 @@ def _as_typed(nested: Any, dtype: Any) -> Array:
     grid = np.array(nested, dtype=object)
     items = grid.ravel().tolist()
     types = set(map(type, items))
+    if list in types and str in types:
+        raise InvalidArgumentError("strings and lists are mixed; nest every string equally deep")
     if list in types:
         raise InvalidArgumentError("the rows differ in length; give ragged data flat, with a LoD")
     if dtype is None:

@@ -1,8 +1,9 @@
+import time
 from collections.abc import Sequence
 
 import click
 
-from lodserve_proto.v1.inference_pb2 import TargetStats, Worker
+from lodserve_proto.v1.inference_pb2 import PipelineStatus, TargetStats, Worker
 from lodserve_server.cli.activity import PERCENTILES, percentile_cells, percentiles
 from lodserve_server.cli.connection import (
     address_option,
@@ -41,7 +42,7 @@ def status(
     timeout: float,
     as_json: bool,
 ) -> None:
-    """Show a server's workers, load and calls."""
+    """Show a server's workers, pipelines, load and calls."""
     if watching or count:
         from lodserve_server.cli.status_watch import watch
 
@@ -67,6 +68,9 @@ def status(
         ]
     )
     print_table(["Worker", "CPU", "Class", "Pinned", "Jobs", "Busy"], map(_worker, state.workers))
+    if state.pipelines:
+        click.echo()
+        print_table(["Pipeline", "State", "Loaded", "Error"], map(_pipeline, state.pipelines))
     if state.targets:
         click.echo()
         rows = [_target(stats, bounds) for stats in state.targets]
@@ -77,6 +81,14 @@ def _worker(worker: Worker) -> list[object]:
     pinned = "yes" if worker.pinned else f"no: {worker.pin_error}" if worker.pin_error else "no"
     busy = duration(worker.busy_seconds)
     return [worker.name, worker.cpu, worker.core_class, pinned, worker.jobs, busy]
+
+
+def _pipeline(pipeline: PipelineStatus) -> list[object]:
+    if not pipeline.ready:
+        return [pipeline.name, "broken" if pipeline.error else "loading", "-", pipeline.error]
+    loaded = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(pipeline.loaded_at))
+    state = "old version serves" if pipeline.error else "ready"
+    return [pipeline.name, state, loaded, pipeline.error]
 
 
 def _target(stats: TargetStats, bounds: Sequence[float]) -> list[object]:

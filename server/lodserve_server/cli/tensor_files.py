@@ -58,13 +58,19 @@ def load_bytes(path: Path) -> bytes:
 
 
 def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Writes beside `path` and renames, so that a failure leaves an older file as it was."""
     write = {".npz": _write_npz, ".json": _write_json, ".npy": _write_npy}[path.suffix.lower()]
+    with replacing(path) as file:
+        write(file, tensors)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Writes beside `path` and renames, so that a failure leaves an older file as it was."""
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with _about(path), draft.open("xb") as file:
-            write(file, tensors)
+            yield file
             file.flush()
             os.fsync(file.fileno())
             draft.replace(path)

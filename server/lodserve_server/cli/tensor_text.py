@@ -55,7 +55,7 @@ def _array_lines(prefix: str, data: Array) -> list[str]:
         suppress_small=_has_no_tiny_values(data),
         separator=", ",
         prefix=prefix,
-        formatter={"object": shown},
+        formatter={"object": lambda item: repr(item) if isinstance(item, str) else shown(item)},
     )
     return (prefix + text).split("\n")
 

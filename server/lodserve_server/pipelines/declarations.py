@@ -1,6 +1,7 @@
 """The [inputs] and [attrs] tables of pipeline.toml."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +9,15 @@ import numpy as np
 
 from lodserve_kernels.signature import ANY_DEPTH, ANY_RANK, Attr, Slot
 from lodserve_proto.attributes import Scalar, as_attributes
-from lodserve_proto.dtypes import NUMERIC, TEXT
+from lodserve_proto.dtypes import NUMERIC, TEXT, Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.wording import shown, unknown_name
-from lodserve_server.pipelines.table import Table
+from lodserve_server.pipelines.table import Table, inside
 
 _TYPES = ("image", *NUMERIC, *TEXT)
 _ATTR_KINDS: dict[str, type[Scalar]] = {"bool": bool, "int": int, "float": float, "string": str}
+_MOST_EXAMPLE_ITEMS = 1 << 28
 _IMAGE_DOC = "Encoded images (JPEG, PNG, WebP, BMP), or uint8 RGB frames."
 
 
@@ -28,7 +30,7 @@ class InputDeclaration:
 
 
 def read_input(name: str, value: object) -> InputDeclaration:
-    table = Table({"type": value} if isinstance(value, str) else value)
+    table = Table(value if isinstance(value, dict) else {"type": value})
     kind = table.require("type", str)
     if kind not in _TYPES:
         raise InvalidArgumentError(unknown_name("type", kind, _TYPES))
@@ -40,13 +42,19 @@ def read_input(name: str, value: object) -> InputDeclaration:
         noise = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
         return InputDeclaration(slot, Tensor(noise), True, table.get("reduce", True))
 
-    table.allow(["type", "doc", "shape", "lod_levels", "example", "example_lod"])
+    table.allow(["type", "doc", "shape", "lod_levels", "example", "example_shape", "example_lod"])
     shape = table.find("shape", list)
     if shape is None and kind in TEXT:
         shape = [-1]
     if shape and not all(type(size) is int and (size == -1 or size > 0) for size in shape):
         raise InvalidArgumentError(f"shape = {shown(shape)}, but must hold sizes, or -1 for any")
+    if shape and len(shape) > ANY_RANK[1]:
+        raise InvalidArgumentError(f"shape has {len(shape)} dimensions, of at most {ANY_RANK[1]}")
     levels = table.integer("lod_levels", 0, least=0)
+    if levels > ANY_DEPTH[1]:
+        raise InvalidArgumentError(f"lod_levels = {levels}, but must be at most {ANY_DEPTH[1]}")
+    if levels and shape == []:
+        raise InvalidArgumentError("shape = [] is a scalar, which cannot have a LoD")
     slot = Slot(
         name,
         table.get("doc", ""),
@@ -55,16 +63,29 @@ def read_input(name: str, value: object) -> InputDeclaration:
         (levels, levels) if "lod_levels" in table.values else ANY_DEPTH,
         shape=None if shape is None else tuple(shape),
     )
-    data: Any = table.values.get("example")
-    if data is None:
-        sizes = [abs(size) for size in ([1] if shape is None else shape)]
-        texts = {"string": "A few words to warm up with.", "bytes": b""}
-        data = np.full(sizes, texts.get(kind, 0), object if kind in TEXT else kind)
-    example = Tensor(data)
-    one_sequence = [*[[0, 1]] * (levels - 1), [0, *example.data.shape[:1]]] if levels else []
-    if kind == "bytes":
-        example = Tensor([i.encode() if isinstance(i, str) else i for i in example.data.flat])
-    return InputDeclaration(slot, Tensor(example.data, table.get("example_lod", one_sequence)))
+    with inside("example"):
+        data = _example(table, kind, [1] if shape is None else shape)
+        one_sequence = [*[[0, 1]] * (levels - 1), [0, *data.shape[:1]]] if levels else []
+        example = Tensor(data, table.get("example_lod", one_sequence))
+        slot.check(example)
+    return InputDeclaration(slot, example)
+
+
+def _example(table: Table, kind: str, shape: list[int]) -> Array:
+    if "example" in table.values:
+        if "example_shape" in table.values:
+            raise InvalidArgumentError("give example or example_shape, not both")
+        data = Tensor(table.values["example"]).data
+        if kind == "bytes" and data.dtype == object:
+            data = np.array([item.encode() for item in data.flat], object).reshape(data.shape)
+        return data
+    sizes = table.get("example_shape", [abs(size) for size in shape])
+    if len(sizes) > ANY_RANK[1] or not all(type(size) is int and size > 0 for size in sizes):
+        raise InvalidArgumentError(f"example_shape = {shown(sizes)}, but must hold sizes above 0")
+    if math.prod(sizes) > _MOST_EXAMPLE_ITEMS:
+        raise InvalidArgumentError(f"shape {sizes} has more than {_MOST_EXAMPLE_ITEMS} elements")
+    texts = {"string": "A few words to warm up with.", "bytes": b""}
+    return np.full(sizes, texts.get(kind, 0), object if kind in TEXT else kind)
 
 
 def read_attr(name: str, value: object) -> tuple[Attr, bool]:
@@ -84,13 +105,17 @@ def read_attr(name: str, value: object) -> tuple[Attr, bool]:
         is_list, kind = True, type(default[0]) if default else int
     else:
         is_list, kind = False, type(default)
+    if kind not in (int, float) and table.values.keys() & {"minimum", "maximum"}:
+        raise InvalidArgumentError("minimum and maximum are only for numbers")
+    any_item = Attr("choices", kind, "", is_list=True)
+    any_item.check(choices := table.get("choices", list[Any]()))
     attr = Attr(
         name,
         kind,
         table.get("doc", ""),
         is_list=is_list,
-        minimum=table.find("minimum", float) if kind in (int, float) else None,
-        maximum=table.find("maximum", float) if kind in (int, float) else None,
-        choices=tuple(table.get("choices", list[Any]())),
+        minimum=table.find("minimum", float),
+        maximum=table.find("maximum", float),
+        choices=tuple(choices),
     )
     return dataclasses.replace(attr, default=attr.check(default)), stated is not None

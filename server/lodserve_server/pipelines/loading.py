@@ -34,6 +34,15 @@ _STEP_KINDS: dict[str, Callable[[Table, Scope], Step]] = {
     "tokenizer": TokenizerStep,
 }
 _KEYS = ["format", "doc", "threads", "batching", "inputs", "attrs", "steps", "outputs"]
+_TOML_HINTS = {
+    r"[\u2018\u2019\u201c\u201d]": "; use straight quotes",
+    r"[\u00a0\u200b\u3000\ufeff]": "; retype its spaces, as one is a special character",
+    r'"[^"]*\\': "; write / in a path, and \\\\ for a backslash",
+    r"=\s*(True|False)\b": "; write true and false in lower case",
+    r"=\s*(?!true|false)[A-Za-z$]": "; put text in quotes",
+    r"[=,\[]\s*-?\.\d|=\s*-?\d+,\d+\s*$": "; write a number as 0.5",
+    r"\{[^}]*$": "; keep { ... } on one line",
+}
 
 
 def load_pipeline(folder: Path, resources: Resources) -> Pipeline:
@@ -68,10 +77,11 @@ def load_pipeline(folder: Path, resources: Resources) -> Pipeline:
 
 
 def _read_document(path: Path) -> Table:
+    text = read_text(path)
     try:
-        document = Table(tomllib.loads(read_text(path)))
+        document = Table(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
-        raise InvalidArgumentError(f"not valid TOML: {error}") from None
+        raise InvalidArgumentError(f"not valid TOML: {error}{_toml_hint(text, error)}") from None
     if "format" not in document.values:
         raise InvalidArgumentError(f"the file must start with format = {FORMAT}")
     if (version := document.require("format", int)) != FORMAT:
@@ -79,7 +89,19 @@ def _read_document(path: Path) -> Table:
             f"format = {version}, but this version of lodserve reads format {FORMAT}"
         )
     document.allow(_KEYS)
+    for section in ("inputs", "steps", "outputs"):
+        if not document.values.get(section):
+            header = "steps.NAME" if section == "steps" else section
+            raise InvalidArgumentError(f"[{header}] is missing or empty")
     return document
+
+
+def _toml_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """The line at fault, and what people most often mean by such a line."""
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+    hints = (hint for pattern, hint in _TOML_HINTS.items() if re.search(pattern, line))
+    return f": {shown(line.strip(' '))}{next(hints, '')}"
 
 
 def _check_name(name: str, scope: Scope) -> None:
@@ -135,8 +157,6 @@ def _read_outputs(document: Table, scope: Scope) -> tuple[dict[str, str], list[S
                 raise InvalidArgumentError(f"{shown(results[name])} is a list, not one tensor")
             doc = table.get("doc", source.doc)
             slots.append(dataclasses.replace(source, name=name, doc=doc, optional=False))
-    if not results:
-        raise InvalidArgumentError("[outputs] is empty")
     return results, slots
 
 

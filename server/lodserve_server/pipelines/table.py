@@ -31,7 +31,7 @@ def inside(where: str) -> Iterator[None]:
 class Table:
     def __init__(self, values: object, keys: Collection[str] | None = None) -> None:
         if not isinstance(values, dict):
-            raise InvalidArgumentError(f"{shown(values)} must be a table")
+            raise InvalidArgumentError(f"it is {shown(values)}, but must be a table of keys")
         self.values: dict[str, Any] = values
         if keys is not None:
             self.allow(keys)

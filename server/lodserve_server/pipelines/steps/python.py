@@ -1,7 +1,8 @@
 """A step that is a Python function in the pipeline's folder."""
 
+import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 
 from lodserve_kernels.signature import Slot
@@ -31,19 +32,45 @@ class PythonStep:
         self._function = getattr(_load_module(scope, file), function, None)
         if not callable(self._function):
             raise InvalidArgumentError(f"{file} has no function {shown(function)}")
+        if inspect.iscoroutinefunction(self._function):
+            raise InvalidArgumentError(f"{function} must be a plain function, not an async one")
+        _check_arguments(self._function, function, [*inputs, *table.get("attrs", {})])
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
         assert self._function
         result = self._function(**inputs, **self._attrs.given(run.arguments))
+        if result is None:
+            raise TypeError(f"it returned None, but must return {', '.join(self._names)}")
         if not isinstance(result, Mapping):
             several = isinstance(result, tuple) and len(self._names) > 1
-            result = dict(zip(self._names, result if several else [result], strict=True))
+            results = result if several else [result]
+            if len(results) != len(self._names):
+                raise TypeError(f"it must return a tuple of {self._names}, but gave {len(results)}")
+            result = dict(zip(self._names, results, strict=True))
+        if missing := [name for name in self._names if name not in result]:
+            raise TypeError(f"it returned {list(result)}, without {', '.join(missing)}")
         try:
             values = {name: result[name] for name in self._names}
             return {name: v if isinstance(v, Tensor) else Tensor(v) for name, v in values.items()}
-        except (KeyError, InvalidArgumentError) as error:
+        except InvalidArgumentError as error:
             # The function's fault, not the request's.
             raise TypeError(f"it must return tensors for {self._names}: {error}") from None
+
+
+def _check_arguments(function: Callable[..., object], name: str, given: list[str]) -> None:
+    if repeated := [key for key in given if given.count(key) > 1]:
+        raise InvalidArgumentError(f"{repeated[0]} is in both inputs and attrs")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return  # Some compiled functions have none.
+    try:
+        signature.bind(**dict.fromkeys(given))
+    except TypeError as error:
+        raise InvalidArgumentError(
+            f"{name}({', '.join(signature.parameters)}) does not fit the step's inputs and attrs "
+            f"({', '.join(given)}): {error}"
+        ) from None
 
 
 def _load_module(scope: Scope, file: str) -> ModuleType:
@@ -56,7 +83,10 @@ def _load_module(scope: Scope, file: str) -> ModuleType:
     try:
         exec(compile(source, file, "exec"), module.__dict__)
     except (Exception, SystemExit) as error:
-        raise InvalidArgumentError(f"{file} raised {type(error).__name__}: {error}") from error
+        problem = f"{file} raised {type(error).__name__}: {error}"
+        if isinstance(error, ModuleNotFoundError) and (path.parent / f"{error.name}.py").exists():
+            problem += "; a step cannot import the folder's other files, so keep it in one"
+        raise InvalidArgumentError(problem) from error
     finally:
         del sys.modules[module.__name__]
     return module
