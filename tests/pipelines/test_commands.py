@@ -219,7 +219,23 @@ def test_draw_puts_boxes_on_upright_images(cli):
 
 
 def test_status_shows_pipelines_and_why_one_is_broken(cli):
-    rows = {line.split()[0]: line for line in cli("status").splitlines() if line}
+    rows = {line.split()[0]: line for line in cli("status").split("\n\n")[2].splitlines()}
     assert "ready" in rows["echo"]
     assert "broken" in rows["lost"]
     assert "has no file 'steps.py'" in rows["lost"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'["a",\r\n]', "remove the comma"),
+        (b"// mine\n[]", "no comments"),
+        (b"['a']", "double quotes"),
+        (b"\n", "it is empty"),
+        (b'[\n"caf\xe9"]', "line 2 is not UTF-8"),
+        (b'["a", ["b"]]', "equally deep"),
+    ],
+)
+def test_a_mistake_in_json_is_named(cli, content, cause):
+    Path("in.json").write_bytes(content)
+    assert cause in cli("call echo Queries=in.json", fails=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 from lodserve_proto.attributes import Attribute, Scalar
 from lodserve_proto.codec import DTYPE_CODES
@@ -64,7 +65,7 @@ def _as_one(tensors: list[Tensor], slot: SlotSpec) -> Tensor:
             tensor = Tensor([each.data.item() for each in tensors])
     elif len(tensors) > 1:
         raise InvalidArgumentError(f"input {slot.name} is given twice")
-    if tensor.lod or not set(slot.dtypes) <= {DTYPE_CODES["string"], DTYPE_CODES["bytes"]}:
+    if tensor.lod or not (_is_for("string", slot) or _is_for("bytes", slot)):
         return tensor
     if tensor.data.ndim > slot.max_rank == 1:
         nested = nested_strings(tensor.data.tolist())
@@ -130,7 +131,7 @@ def _named_tensors(word: str, slots: dict[str, SlotSpec]) -> Iterator[tuple[str,
     try:
         yield slot.name, _tensor(value, slot)
     except InvalidArgumentError as error:
-        if DTYPE_CODES["string"] in slot.dtypes and not (file and _is_file(str(file[0]))):
+        if _is_for("string", slot) and not (file and _is_file(str(file[0]))):
             error = InvalidArgumentError(f"""{error}. If it is plain text, write '["..."]'""")
         raise error.within(f"input {slot.name}") from None
 
@@ -144,15 +145,20 @@ def _only_input(slots: dict[str, SlotSpec], word: str) -> str:
     return required[0]
 
 
+def _is_for(dtype: str, slot: SlotSpec) -> bool:
+    """Not for a slot that takes anything, where a bare word is more likely a number."""
+    return DTYPE_CODES[dtype] in slot.dtypes and DTYPE_CODES["float32"] not in slot.dtypes
+
+
 def _tensor(value: str, slot: SlotSpec) -> Tensor:
     if _is_json(value):
         return from_json(parse_json(value))
     if file := _tensor_file(value):
         return tensor_files.load_one(*file, slot.name)
-    if DTYPE_CODES["bytes"] in slot.dtypes:
-        return Tensor(tensor_files.load_bytes(_path(value)))
-    if DTYPE_CODES["string"] in slot.dtypes:
-        return Tensor(value)
+    if _is_for("bytes", slot):
+        return Tensor(np.array(tensor_files.load_bytes(_path(value)), object))
+    if _is_for("string", slot):
+        return Tensor(np.array(value, object))
     try:
         return from_json(parse_json(f"[{value}]" if "," in value else value))
     except InvalidArgumentError:

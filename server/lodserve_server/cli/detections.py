@@ -94,11 +94,16 @@ def draw(path: Path, image: Array | bytes, found: Sequence[Detection]) -> None:
     ]
     for detection, box in zip(drawable, corners, strict=True):
         pen.rectangle(box.ravel().tolist(), outline=_colour(detection), width=width)
-    for detection, ((left, top), _) in zip(drawable, corners, strict=True):
+    tags: list[tuple[float, float, float, float]] = []
+    for detection, ((left, top), _) in zip(drawable[::-1], corners[::-1], strict=True):
         text = f"{escaped(detection.label)} {detection.score:.2f}"
         across, down = np.add(pen.textbbox((0, 0), text, font)[2:], 2 * width)
         x, y = max(min(left, picture.width - across), 0), top - down if top >= down else top
-        pen.rectangle((x, y, x + across, y + down), _colour(detection))
+        for x1, y1, x2, y2 in sorted(tags, key=lambda tag: tag[1]):  # Below any in its way.
+            if x < x2 and x1 < x + across and y < y2 and y1 < y + down:
+                y = y2
+        tags.append((x, y, x + across, y + down))
+        pen.rectangle(tags[-1], _colour(detection))
         pen.text((x + width, y + width // 2), text, "black", font)
     with replacing(path) as file:
         picture.save(file, _FORMATS[path.suffix.lower()], quality=88)

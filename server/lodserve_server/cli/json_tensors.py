@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from lodserve_proto.dtypes import NUMERIC, TEXT, Array, as_array, convert, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
-from lodserve_proto.lod import lod_from_lengths
+from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.wording import shown, unknown_name
 
@@ -28,6 +29,8 @@ def parse_json(text: str | bytes) -> Any:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidArgumentError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise InvalidArgumentError(f"not valid JSON: {error}; {_hint(error)}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"not valid JSON: {error}") from None
 
@@ -76,7 +79,20 @@ def nested_strings(items: Any) -> Tensor | None:
         items = [inner for item in items for inner in item]
     if not all(isinstance(item, str) for item in items):
         return None
-    return Tensor(np.array(items, object), lod_from_lengths(lengths))
+    return Tensor(np.array(items, object), [offsets_of(level) for level in lengths])
+
+
+def _hint(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].partition("\n")[0]
+    if not error.doc.strip():
+        return "it is empty"
+    if re.match(r",\s*[]}]", before[-1:] + rest) or re.match(r",\s*[]}]", error.doc[error.pos :]):
+        return "remove the comma after the last item"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if rest.startswith(("'", "\u201c", "\u2018")):
+        return "use straight double quotes"
+    return f"found {shown(rest)}" if rest else "it ends too soon"
 
 
 def _is_ragged(tensor: Tensor) -> bool:
