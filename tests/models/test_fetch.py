@@ -59,3 +59,7 @@ def test_fetching_again_replaces_the_model_and_keeps_edits(tmp_path):
     assert (folder / "pipeline.toml").read_text() == "edited"
     assert (folder / "labels.txt").exists()
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_model_that_its_makers_have_not_converted_says_how_to(fetch):
+    assert "paddle2onnx --model_dir" in fetch("layout")

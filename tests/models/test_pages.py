@@ -1,16 +1,13 @@
 """`ocr` and `layout`, on scikit-image's scanned page."""
 
 import json
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lodserve import InvalidArgumentError, Tensor
+from support.wheels import from_wheel
 
-FETCH = Path(__file__).parents[2] / "deploy/pipelines/fetch.py"
-PAGE_SHA256 = "341a6f0a61557662b02734a9b6e56ec33a915b2c41886b97509dedf2a43b47a3"
 BOXES = [[2.0, 8, 296, 38], [2, 46, 380, 67]]
 LINES = ["Region-based segmentation", "Let us first determine markers of the coins and the"]
 
@@ -21,12 +18,14 @@ def client(serve):
 
 
 @pytest.fixture(scope="module")
-def page(cache):
+def page(cache, tmp_path_factory):
     file = cache / "page.png"
     if not file.exists():
-        from_wheel = runpy.run_path(str(FETCH))["from_wheel"]
+        folder = tmp_path_factory.mktemp("wheel")
         cache.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(from_wheel("scikit-image==0.26.0", "skimage/data/page.png", PAGE_SHA256))
+        file.write_bytes(
+            from_wheel("scikit-image==0.26.0", "skimage/data/page.png", folder).read_bytes()
+        )
     return file.read_bytes()
 
 
