@@ -55,7 +55,9 @@ async def _serve(settings: Settings) -> None:
         pipelines = await _load_pipelines(path, core_plan, stack)
 
         rpcs = RpcCollector()
-        server = _grpc_server(path, InferenceService(path, core_plan, pipelines), stopping, rpcs)
+        server = _grpc_server(
+            path, InferenceService(path, core_plan, pipelines, stopping), stopping, rpcs
+        )
         address = format_address(settings.host, listen(server, settings.host, settings.port))
         await server.start()
         stack.push_async_callback(server.stop, None)

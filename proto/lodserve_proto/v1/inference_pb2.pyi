@@ -37,6 +37,59 @@ class RunResponse(_message.Message):
     timings: Timings
     def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
+class RunStreamRequest(_message.Message):
+    __slots__ = ("target", "inputs", "attrs", "outputs", "value_lists", "timeout_seconds", "latest", "wants_receipt", "skipped")
+    class AttrsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Attribute
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Attribute, _Mapping]] = ...) -> None: ...
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    ATTRS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    VALUE_LISTS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LATEST_FIELD_NUMBER: _ClassVar[int]
+    WANTS_RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    target: str
+    inputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    attrs: _containers.MessageMap[str, _tensor_pb2.Attribute]
+    outputs: _containers.RepeatedScalarFieldContainer[str]
+    value_lists: bool
+    timeout_seconds: float
+    latest: bool
+    wants_receipt: bool
+    skipped: int
+    def __init__(self, target: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, _tensor_pb2.Attribute]] = ..., outputs: _Optional[_Iterable[str]] = ..., value_lists: bool = ..., timeout_seconds: _Optional[float] = ..., latest: bool = ..., wants_receipt: bool = ..., skipped: _Optional[int] = ...) -> None: ...
+
+class RunStreamResponse(_message.Message):
+    __slots__ = ("outputs", "timings", "error", "dropped", "receipt")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    timings: Timings
+    error: FrameError
+    dropped: bool
+    receipt: bool
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., error: _Optional[_Union[FrameError, _Mapping]] = ..., dropped: bool = ..., receipt: bool = ...) -> None: ...
+
+class FrameError(_message.Message):
+    __slots__ = ("code", "reason", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    reason: str
+    message: str
+    def __init__(self, code: _Optional[str] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
 class Timings(_message.Message):
     __slots__ = ("decode_seconds", "queue_seconds", "compute_seconds", "encode_seconds")
     DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]

@@ -33,6 +33,7 @@ class TargetStats:
     def __init__(self, name: str) -> None:
         self.name = name
         self.requests: Counter[str] = Counter()
+        self.dropped_frames = 0
         self.duration = Histogram()
         self.stages = {stage: Histogram() for stage in Timings._fields}
         self.steps: defaultdict[str, Histogram] = defaultdict(Histogram)

@@ -55,9 +55,16 @@ class ServerCollector(Collector):
             "Time in each stage, for successful calls.",
             labels=["target", "stage"],
         )
+        dropped = CounterMetricFamily(
+            "lodserve_dropped_frames",
+            "Frames of streams dropped for newer ones.",
+            labels=["target"],
+        )
         # Starting at zero lets rate() see a target's first calls.
         counts = {(target.signature.name, "OK"): 0 for target in self._path.catalog}
+        drops = {name: 0 for name, _ in counts}
         for stats in self._path.stats.called():
+            drops[stats.name] = stats.dropped_frames
             counts |= {(stats.name, code): count for code, count in dict(stats.requests).items()}
             if stats.requests["OK"]:
                 add_histogram(durations, [stats.name], stats.duration)
@@ -65,7 +72,9 @@ class ServerCollector(Collector):
                     add_histogram(stages, [stats.name, stage], histogram)
         for labels, count in counts.items():
             requests.add_metric(labels, count)
-        yield from (requests, durations, stages)
+        for name, count in drops.items():
+            dropped.add_metric([name], count)
+        yield from (requests, durations, stages, dropped)
 
     def _load(self) -> Iterator[Metric]:
         path = self._path

@@ -1,10 +1,12 @@
 """lodserve.v1.InferenceService."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Mapping
 
 from lodserve_kernels import isa
 from lodserve_proto import codec
+from lodserve_proto.errors import InvalidArgumentError, LodserveError
 from lodserve_proto.v1 import inference_pb2 as pb
 from lodserve_server import version
 from lodserve_server.cores.plan import CorePlan
@@ -14,16 +16,26 @@ from lodserve_server.pipelines.watcher import PipelineState
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.rpc import Context, Method, query, unary
 from lodserve_server.services.run_exchange import RunExchange
+from lodserve_server.services.streaming import Frame, Framing, frame_stream
+
+_LONGEST_TIMEOUT = 1e8
+_DROPPED = pb.RunStreamResponse(dropped=True).SerializeToString()
+_RECEIPT = pb.RunStreamResponse(receipt=True).SerializeToString()
 
 
 class InferenceService:
     name = codec.SERVICE
 
     def __init__(
-        self, path: RequestPath, core_plan: CorePlan, pipelines: Mapping[str, PipelineState]
+        self,
+        path: RequestPath,
+        core_plan: CorePlan,
+        pipelines: Mapping[str, PipelineState],
+        stopping: asyncio.Event,
     ) -> None:
         self._pipelines = pipelines
         self._path = path
+        self._stopping = stopping
         self._core_plan = core_plan
         self._started = time.monotonic()
         self._version = version()
@@ -31,6 +43,7 @@ class InferenceService:
     def methods(self) -> dict[str, Method]:
         return {
             "Run": unary(self._run),
+            "RunStream": frame_stream(self._path, self._stopping, Framing(self._frame, _failure)),
             "ListTargets": query(pb.ListTargetsRequest, self._list_targets),
             "Describe": query(pb.DescribeRequest, self._describe),
             "Status": query(pb.StatusRequest, self._status),
@@ -39,6 +52,21 @@ class InferenceService:
     def _run(self, request: bytes, context: Context) -> Awaitable[bytes]:
         exchange = RunExchange(request, self._path.settings.max_message_size)
         return self._path.serve(exchange, context.time_remaining(), context.invocation_metadata)
+
+    def _frame(self, message: bytes) -> Frame[RunExchange]:
+        exchange = RunExchange(message, self._path.settings.max_message_size)
+        try:
+            request, _ = codec.parse_in_place(pb.RunStreamRequest, message, codec.INPUTS_FIELD)
+        except InvalidArgumentError:
+            return Frame(exchange)
+        seconds = request.timeout_seconds
+        return Frame(
+            exchange,
+            timeout=seconds if 0 < seconds < _LONGEST_TIMEOUT else None,
+            if_dropped=_DROPPED if request.latest else None,
+            receipt=_RECEIPT if request.wants_receipt else None,
+            skipped=request.skipped,
+        )
 
     def _list_targets(self, request: pb.ListTargetsRequest) -> pb.ListTargetsResponse:
         return pb.ListTargetsResponse(targets=map(describe, self._path.catalog))
@@ -84,3 +112,8 @@ class InferenceService:
                 for name, state in sorted(self._pipelines.items())
             ],
         )
+
+
+def _failure(exchange: RunExchange, error: LodserveError) -> bytes:
+    failure = pb.FrameError(code=error.code, reason=error.reason, message=str(error))
+    return pb.RunStreamResponse(error=failure).SerializeToString()

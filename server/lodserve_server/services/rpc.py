@@ -113,11 +113,45 @@ def bidi_stream(
     return Method(grpc.stream_stream_rpc_method_handler(handle), counts)
 
 
+class Wire(NamedTuple):
+    """Both directions of a stream. One read and one write may be under way at a time."""
+
+    context: Context
+    counts: RpcCounts
+
+    async def read(self) -> bytes | None:
+        """None once the caller has sent everything."""
+        message = await self.context.read()
+        if not isinstance(message, bytes):
+            return None
+        self.counts.received += 1
+        return message
+
+    async def write(self, message: bytes) -> None:
+        await self.context.write(message)
+        self.counts.sent += 1
+
+
+def byte_stream(method: Callable[[Wire], Awaitable[None]]) -> Method:
+    counts = RpcCounts("bidi_stream")
+
+    async def handle(requests: object, context: Context) -> None:
+        await _finish(method(Wire(context, counts)), context, counts)
+
+    return Method(grpc.stream_stream_rpc_method_handler(handle), counts)
+
+
 async def _send_all(replies: AsyncIterable[Message], context: Context, counts: RpcCounts) -> None:
-    try:
+    async def send(wire: Wire) -> None:
         async for reply in replies:
-            await context.write(reply.SerializeToString())
-            counts.sent += 1
+            await wire.write(reply.SerializeToString())
+
+    await _finish(send(Wire(context, counts)), context, counts)
+
+
+async def _finish(stream: Awaitable[None], context: Context, counts: RpcCounts) -> None:
+    try:
+        await stream
     except BaseException as error:
         counts.count_end(_code_of(error, context))
         if not isinstance(error, LodserveError):
