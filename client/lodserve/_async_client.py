@@ -1,14 +1,17 @@
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import grpc
+from numpy.typing import DTypeLike
 
 from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
 from lodserve._messages import Result, decode_reply, encode_request
-from lodserve_proto.errors import CancelledError, UnavailableError
+from lodserve_proto.dtypes import Array
+from lodserve_proto.errors import CancelledError, LodserveError, UnavailableError
 from lodserve_proto.tensor import Input
 from lodserve_proto.v1 import inference_pb2, target_pb2
 
@@ -34,8 +37,22 @@ class AsyncClient(BaseClient):
         timeout: float | Default | None = Default.TIMEOUT,
     ) -> Result:
         """See Client.run."""
-        request = encode_request(name, inputs, attrs, outputs)
+        request = encode_request(name, inputs, attrs, outputs, self._shared)
         return decode_reply(await self._call(self._run, request, timeout))
+
+    @asynccontextmanager
+    async def shared_array(
+        self, shape: int | Iterable[int], dtype: DTypeLike, *, mode: int = 0o600
+    ) -> AsyncIterator[Array]:
+        """See Client.shared_array."""
+        with self._shared.create(shape, dtype, mode) as shared:
+            await self._call(self._register, shared.register)
+            shared.path.unlink()
+            try:
+                yield shared.array
+            finally:
+                with suppress(LodserveError):  # The server also frees it once its lock is gone.
+                    await self._call(self._unregister, shared.unregister)
 
     async def targets(self) -> list[target_pb2.Target]:
         """See Client.targets."""

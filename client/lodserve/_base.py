@@ -12,8 +12,10 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from lodserve import _channel
-from lodserve_proto import errors
+from lodserve._shared import SharedArrays
+from lodserve_proto import errors, oip
 from lodserve_proto.codec import SERVICE
+from lodserve_proto.oip import oip_pb2
 from lodserve_proto.v1 import inference_pb2
 from lodserve_proto.wording import shown
 
@@ -51,6 +53,14 @@ class BaseClient:
         self._describe = self._method(f"{SERVICE}/Describe", inference_pb2.DescribeResponse)
         self._status = self._method(f"{SERVICE}/Status", inference_pb2.StatusResponse)
         self._health = self._method("grpc.health.v1.Health/Check", health_pb2.HealthCheckResponse)
+        self._register = self._method(
+            f"{oip.SERVICE}/SystemSharedMemoryRegister", oip_pb2.SystemSharedMemoryRegisterResponse
+        )
+        self._unregister = self._method(
+            f"{oip.SERVICE}/SystemSharedMemoryUnregister",
+            oip_pb2.SystemSharedMemoryUnregisterResponse,
+        )
+        self._shared = SharedArrays(addresses)
 
     def _method(self, path: str, response: Any) -> Any:
         return self._channel.unary_unary(

@@ -1,13 +1,16 @@
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import grpc
+from numpy.typing import DTypeLike
 
 from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
 from lodserve._messages import Result, decode_reply, encode_request
-from lodserve_proto.errors import UnavailableError
+from lodserve_proto.dtypes import Array
+from lodserve_proto.errors import LodserveError, UnavailableError
 from lodserve_proto.tensor import Input
 from lodserve_proto.v1 import inference_pb2, target_pb2
 
@@ -38,8 +41,30 @@ class Client(BaseClient):
         An input is a Tensor, an array or nested list, a list of tensors or arrays for a list
         slot, or bytes or str, or a list of them. Output arrays are read-only.
         """
-        request = encode_request(name, inputs, attrs, outputs)
+        request = encode_request(name, inputs, attrs, outputs, self._shared)
         return decode_reply(self._call(self._run, request, timeout))
+
+    @contextmanager
+    def shared_array(
+        self, shape: int | Iterable[int], dtype: DTypeLike, *, mode: int = 0o600
+    ) -> Iterator[Array]:
+        """An array of zeros in shared memory, which calls name rather than send.
+
+            with client.shared_array((1080, 1920, 3), "uint8") as frame:
+                frame[:] = pixels
+                client.run("detect", {"Image": frame})
+
+        The server must run on this box with --shared-memory, and `mode` must let its user open
+        the file. Leave the data alone while a call that uses it is under way.
+        """
+        with self._shared.create(shape, dtype, mode) as shared:
+            self._call(self._register, shared.register)
+            shared.path.unlink()
+            try:
+                yield shared.array
+            finally:
+                with suppress(LodserveError):  # The server also frees it once its lock is gone.
+                    self._call(self._unregister, shared.unregister)
 
     def targets(self) -> list[target_pb2.Target]:
         """The declaration of everything that the server can run."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from lodserve._shared import SharedArrays
 from lodserve_proto import codec
 from lodserve_proto.attributes import as_attributes
 from lodserve_proto.dtypes import TEXT, dtype_name
@@ -27,12 +28,13 @@ def encode_request(
     inputs: Mapping[str, Input],
     attrs: Mapping[str, object] | None,
     outputs: Sequence[str] | None,
+    shared: SharedArrays | None = None,
 ) -> bytes:
     try:
         header = RunRequest(target=name, outputs=[outputs] if isinstance(outputs, str) else outputs)
         for key, value in as_attributes(attrs).items():
             header.attrs[key].CopyFrom(codec.encode_attribute(value))
-        return _join(header.SerializeToString(), as_tensors(inputs))
+        return _join(header.SerializeToString(), as_tensors(inputs), shared)
     except InvalidArgumentError as error:
         raise error.within(name) from None
     except (TypeError, UnicodeEncodeError) as error:
@@ -52,12 +54,16 @@ def decode_reply(reply: bytes) -> Result:
     return result
 
 
-def _join(header: bytes, inputs: Tensors) -> bytes:
+def _join(header: bytes, inputs: Tensors, shared: SharedArrays | None) -> bytes:
     """Copies each array once, straight into the message."""
     pieces: list[Any] = [header]
     position = len(header)
     for slot, value in inputs.items():
         for tensor in value if isinstance(value, list) else (value,):
+            if shared and (span := shared.find(tensor.data)):
+                pieces.append(reference := codec.shared_tensor(slot, tensor, span))
+                position += len(reference)
+                continue
             data, dtype = tensor.data, dtype_name(tensor.data)
             raw = pack_text(data) if dtype in TEXT else data
             size = len(raw) if isinstance(raw, bytes) else raw.nbytes

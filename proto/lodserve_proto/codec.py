@@ -1,7 +1,7 @@
 """Tensors and attributes to and from lodserve.v1 messages. Client and server share it."""
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -78,14 +78,21 @@ def raw_spans(request: bytes) -> dict[int, slice]:
 
 
 def decode_tensors(
-    messages: Sequence[tensor_pb2.Tensor], payloads: Mapping[int, memoryview]
+    messages: Sequence[tensor_pb2.Tensor],
+    payloads: Mapping[int, memoryview],
+    read_shared: Callable[[tensor_pb2.RegionSpan], memoryview] | None = None,
 ) -> Tensors:
     tensors: Tensors = {}
     for index in range(len(messages)):
         message = messages[index]
         name = message.name
         try:
-            tensor = _decode_tensor(message, payloads.get(index) or message.raw_data)
+            raw = payloads.get(index) or message.raw_data
+            if read_shared and message.HasField("shared"):
+                if raw or any(getattr(message, field) for field in _VALUE_FIELDS.values()):
+                    raise InvalidArgumentError("it has both shared and data of its own; use one")
+                raw = read_shared(message.shared)
+            tensor = _decode_tensor(message, raw)
         except InvalidArgumentError as error:
             raise error.within(plain(name) or f"tensor {index}") from None
         earlier = tensors.setdefault(name, tensor)
@@ -104,6 +111,13 @@ def tensor_prefix(
     header += wire.field_prefix(_RAW_FIELD, size)
     prefix = wire.field_prefix(field, len(header) + size) + header
     return wire.filler(position + len(prefix)) + prefix
+
+
+def shared_tensor(name: str, tensor: Tensor, span: tensor_pb2.RegionSpan) -> bytes:
+    """An input of a RunRequest whose data stays in shared memory."""
+    message = _header(name, dtype_name(tensor.data), tensor.data.shape, tensor.lod)
+    message.shared.CopyFrom(span)
+    return wire.field_prefix(INPUTS_FIELD, message.ByteSize()) + message.SerializeToString()
 
 
 def encode_as_values(name: str, tensor: Tensor) -> tensor_pb2.Tensor:

@@ -11,12 +11,17 @@ from lodserve_kernels import isa
 from lodserve_kernels._native import WorkerStatus
 from lodserve_server import version
 from lodserve_server.cores.plan import CorePlan, format_cpus
+from lodserve_server.settings import Settings
 
 _EXAMPLE = "call sequence_softmax 'X=[1,2,3,1,1]' --lod 'X=[[0,3,5]]'"
 
 
 def banner(
-    address: str, metrics_address: str | None, plan: CorePlan, workers: Sequence[WorkerStatus]
+    address: str,
+    metrics_address: str | None,
+    plan: CorePlan,
+    workers: Sequence[WorkerStatus],
+    settings: Settings,
 ) -> str:
     pinned = sum(worker.pinned for worker in workers)
     pinning = {0: "not pinned", len(workers): "pinned"}.get(pinned, f"{pinned} pinned")
@@ -26,7 +31,7 @@ def banner(
     return "\n".join(
         [
             f"lodserve {version()} is serving",
-            f"  gRPC     {address}",
+            f"  gRPC     {address}" + (f" and unix:{settings.unix}" if settings.unix else ""),
             f"  metrics  {f'http://{metrics_address}/metrics' if metrics_address else 'off'}",
             f"  kernels  {isa.current()}",
             f"  workers  {len(workers)} on CPU {cpus}, {pinning}. {plan.reason}",

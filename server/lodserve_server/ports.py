@@ -1,11 +1,18 @@
 """Listening addresses, and why one cannot be had."""
 
 import errno
+import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import quote
 
 import grpc
 
 from lodserve_proto.errors import UnavailableError
+
+_LONGEST_SOCKET_PATH = 107
 
 
 def format_address(host: str, port: int) -> str:
@@ -26,6 +33,45 @@ def listen(server: grpc.aio.Server, host: str, port: int) -> int:
         return server.add_insecure_port(format_address(host, port))
     except (OSError, UnicodeError, RuntimeError) as error:
         raise listen_error(host, port, "--port", error) from None
+
+
+@contextmanager
+def listen_unix(server: grpc.aio.Server, path: Path) -> Iterator[None]:
+    """Leave it after the server has stopped."""
+    try:
+        if len(bytes(path)) > _LONGEST_SOCKET_PATH:
+            raise OSError(f"a socket's path may have at most {_LONGEST_SOCKET_PATH} bytes")
+        _remove_stale_socket(path)
+        with socket.socket(socket.AF_UNIX) as probe:  # gRPC does not say why a bind failed.
+            probe.bind(bytes(path))
+        path.unlink()
+        server.add_insecure_port(f"unix:{quote(bytes(path))}")
+    except (OSError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UnavailableError(f"cannot listen on unix:{path}: {reason}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # A successor may have taken the path already.
+            _remove_stale_socket(path)
+
+
+def _remove_stale_socket(path: Path) -> None:
+    """gRPC would replace a socket even while another server listens on it."""
+    if not os.path.lexists(path):
+        return
+    if path.is_symlink() or not path.is_socket():
+        raise OSError("it exists and is not a socket; remove it, or choose another --unix")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(bytes(path))
+        except ConnectionRefusedError:
+            path.unlink()
+            return
+        except BlockingIOError:
+            pass  # Its listener is busy.
+    raise OSError("the socket is already in use; stop what holds it, or choose another --unix")
 
 
 def _try_binding(host: str, port: int) -> None:

@@ -15,6 +15,7 @@ from lodserve_server.metrics.calls import CallStats, TargetStats
 from lodserve_server.pipelines.pipeline import PipelineCall
 from lodserve_server.pipelines.scheduler import Scheduler
 from lodserve_server.preparation import Preparation
+from lodserve_server.regions import Regions
 from lodserve_server.repeats import Repeats
 from lodserve_server.settings import Settings
 
@@ -29,6 +30,7 @@ class RequestPath:
         self.pool = pool
         self.admission = Admission(len(pool.workers()), settings.max_queue)
         self.stats = CallStats()
+        self.regions = Regions(settings)
         self._repeats = Repeats(catalog)
         self.scheduler = Scheduler(pool, self.stats)
         self._logs_successes = log.isEnabledFor(logging.DEBUG)

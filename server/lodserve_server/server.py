@@ -13,6 +13,7 @@ import uvloop
 
 from lodserve_kernels import isa
 from lodserve_kernels.pool import Pool
+from lodserve_proto import oip
 from lodserve_server import version
 from lodserve_server.banner import banner
 from lodserve_server.catalog import Catalog
@@ -25,12 +26,13 @@ from lodserve_server.metrics.pipelines import PipelineCollector
 from lodserve_server.metrics.rpcs import RpcCollector
 from lodserve_server.pipelines.scope import Resources
 from lodserve_server.pipelines.watcher import PipelineState, Watcher
-from lodserve_server.ports import format_address, listen
+from lodserve_server.ports import format_address, listen, listen_unix
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.health import HealthService
 from lodserve_server.services.inference import InferenceService
 from lodserve_server.services.reflection import ReflectionService
 from lodserve_server.services.rpc import add_service
+from lodserve_server.services.shared_memory import SharedMemoryCalls
 from lodserve_server.settings import MIB, Settings
 
 log = logging.getLogger(__name__)
@@ -59,6 +61,8 @@ async def _serve(settings: Settings) -> None:
             path, InferenceService(path, core_plan, pipelines, stopping), stopping, rpcs
         )
         address = format_address(settings.host, listen(server, settings.host, settings.port))
+        if settings.unix:
+            stack.enter_context(listen_unix(server, settings.unix))
         await server.start()
         stack.push_async_callback(server.stop, None)
 
@@ -76,9 +80,9 @@ async def _serve(settings: Settings) -> None:
 
         gc.freeze()  # Full collections would otherwise walk every imported module, mid-call.
         if settings.log_format == "json":
-            _log_start(address, metrics_address, core_plan, pool)
+            _log_start(address, metrics_address, core_plan, pool, settings)
         else:
-            print(banner(address, metrics_address, core_plan, pool.workers()), flush=True)
+            print(banner(address, metrics_address, core_plan, pool.workers(), settings), flush=True)
         await stopping.wait()
         log.info("stopping", extra=fields(in_flight=path.admission.in_flight))
         await server.stop(settings.grace)
@@ -99,10 +103,13 @@ async def _load_pipelines(
     return watcher.states
 
 
-def _log_start(address: str, metrics_address: str | None, core_plan: CorePlan, pool: Pool) -> None:
+def _log_start(
+    address: str, metrics_address: str | None, core_plan: CorePlan, pool: Pool, settings: Settings
+) -> None:
     facts = fields(
         version=version(),
         address=address,
+        unix=settings.unix and str(settings.unix),
         metrics_url=metrics_address and f"http://{metrics_address}/metrics",
         isa=isa.current(),
         workers=[{"name": w.name, "cpu": w.cpu, "pinned": w.pinned} for w in pool.workers()],
@@ -144,6 +151,7 @@ def _grpc_server(
     reflection = ReflectionService([inference.name, health.name])
     for service in (inference, health, reflection):
         add_service(server, service.name, service.methods(), rpcs)
+    add_service(server, oip.SERVICE, SharedMemoryCalls(path.regions).methods(), rpcs)
     return server
 
 

@@ -43,6 +43,9 @@ _PORT: dict[str, Any] = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
 class Settings:
     host: str = _setting("127.0.0.1", "The address to listen on.", **_HOST)
     port: int = _setting(8001, "The gRPC port; 0 picks a free one.", **_PORT)
+    unix: Path | None = _setting(  # noqa: RUF009
+        None, "A Unix socket to listen on too.", type=Path, metavar="PATH"
+    )
     metrics_host: str | None = _setting(None, "The address for metrics, if not --host.", **_HOST)
     metrics_port: int = _setting(8002, "The port of /metrics; 0 picks a free one.", **_PORT)
     no_metrics: bool = _setting(False, "Do not open the metrics port.", is_flag=True)
@@ -76,6 +79,18 @@ class Settings:
     )
     max_queue: int = _setting(
         256, "How many calls may wait for a worker.", type=click.IntRange(0), metavar="COUNT"
+    )
+    shared_memory: bool = _setting(
+        False, "Let clients on this box pass tensors in /dev/shm.", is_flag=True
+    )
+    max_shared_regions: int = _setting(
+        64,
+        "How many regions of shared memory may be registered.",
+        type=click.IntRange(1),
+        metavar="COUNT",
+    )
+    max_shared_size: int = _setting(
+        1024 * MIB, "The most bytes in all those regions.", type=ByteSize(), show_default="1GiB"
     )
     grace: float = _setting(
         8.0,

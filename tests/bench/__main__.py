@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import batching, detect, kernel_table, peers, round_trip
+from bench import batching, detect, kernel_table, peers, round_trip, shared_memory
 from bench.row import COPY, OURS
 from lodserve_kernels import isa
 
@@ -55,7 +55,10 @@ def main(patterns, isa_name, rounds, json_file):
     if wanted(batching.NAME):
         report["batching"] = batching.measure(math.ceil(rounds / 3))
         print("\n" + batching.summary(report["batching"]))
-    if not (kernels or photos or loads or "batching" in report):
+    if wanted(shared_memory.NAME):
+        report["shared_memory"] = shared_memory.measure(rounds)
+        print("\n" + shared_memory.summary(report["shared_memory"]))
+    if not (kernels or photos or loads or "batching" in report or "shared_memory" in report):
         raise click.UsageError(f"no row matches {' or '.join(patterns)}")
     if json_file:
         json.dump(report, json_file, indent=2)

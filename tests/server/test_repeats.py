@@ -13,6 +13,7 @@ from lodserve._messages import decode_reply, encode_request
 from lodserve_kernels import run
 from lodserve_kernels.pool import Pool
 from lodserve_server.catalog import Catalog
+from lodserve_server.regions import RegionAccess
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.run_exchange import RunExchange
 from lodserve_server.settings import Settings
@@ -63,7 +64,8 @@ def test_a_repeated_call_is_not_decoded():
             path = RequestPath(Settings(), Catalog(), pool)
             for size in range(10):
                 request = encode_request("softmax", {"X": np.float32([size, 0])}, None, None)
-                reply = await path.serve(Watched(request, 1 << 20), None, tuple)
+                exchange = Watched(request, 1 << 20, RegionAccess(path.regions, str))
+                reply = await path.serve(exchange, None, tuple)
                 assert decode_reply(reply)["Out"].data[1] == pytest.approx(1 / (1 + np.exp(size)))
 
     asyncio.run(main())

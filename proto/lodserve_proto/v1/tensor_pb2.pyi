@@ -47,7 +47,7 @@ class LodLevel(_message.Message):
     def __init__(self, offsets: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "lod", "raw_data", "bool_values", "int_values", "uint_values", "float_values", "double_values", "bytes_values", "string_values")
+    __slots__ = ("name", "dtype", "shape", "lod", "raw_data", "bool_values", "int_values", "uint_values", "float_values", "double_values", "bytes_values", "string_values", "shared")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,7 @@ class Tensor(_message.Message):
     DOUBLE_VALUES_FIELD_NUMBER: _ClassVar[int]
     BYTES_VALUES_FIELD_NUMBER: _ClassVar[int]
     STRING_VALUES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: DataType
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -72,7 +73,18 @@ class Tensor(_message.Message):
     double_values: _containers.RepeatedScalarFieldContainer[float]
     bytes_values: _containers.RepeatedScalarFieldContainer[bytes]
     string_values: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[LodLevel, _Mapping]]] = ..., raw_data: _Optional[bytes] = ..., bool_values: _Optional[_Iterable[bool]] = ..., int_values: _Optional[_Iterable[int]] = ..., uint_values: _Optional[_Iterable[int]] = ..., float_values: _Optional[_Iterable[float]] = ..., double_values: _Optional[_Iterable[float]] = ..., bytes_values: _Optional[_Iterable[bytes]] = ..., string_values: _Optional[_Iterable[str]] = ...) -> None: ...
+    shared: RegionSpan
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[LodLevel, _Mapping]]] = ..., raw_data: _Optional[bytes] = ..., bool_values: _Optional[_Iterable[bool]] = ..., int_values: _Optional[_Iterable[int]] = ..., uint_values: _Optional[_Iterable[int]] = ..., float_values: _Optional[_Iterable[float]] = ..., double_values: _Optional[_Iterable[float]] = ..., bytes_values: _Optional[_Iterable[bytes]] = ..., string_values: _Optional[_Iterable[str]] = ..., shared: _Optional[_Union[RegionSpan, _Mapping]] = ...) -> None: ...
+
+class RegionSpan(_message.Message):
+    __slots__ = ("region", "offset", "byte_size")
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    BYTE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    region: str
+    offset: int
+    byte_size: int
+    def __init__(self, region: _Optional[str] = ..., offset: _Optional[int] = ..., byte_size: _Optional[int] = ...) -> None: ...
 
 class Attribute(_message.Message):
     __slots__ = ("bool_value", "int_value", "float_value", "string_value", "bool_list", "int_list", "float_list", "string_list")

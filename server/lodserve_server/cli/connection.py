@@ -24,7 +24,7 @@ address_option = click.option(
     envvar="LODSERVE_ADDRESS",
     show_envvar=True,
     metavar="HOST:PORT",
-    help=f"The server; {DEFAULT_ADDRESS} unless given.",
+    help=f"The server, or unix:PATH; {DEFAULT_ADDRESS} unless given.",
 )
 timeout_option = click.option(
     "--timeout",

@@ -13,6 +13,7 @@ from lodserve_server.cores.plan import CorePlan
 from lodserve_server.describe import describe
 from lodserve_server.metrics.calls import BOUNDS_SECONDS
 from lodserve_server.pipelines.watcher import PipelineState
+from lodserve_server.regions import RegionAccess
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.rpc import Context, Method, query, unary
 from lodserve_server.services.run_exchange import RunExchange
@@ -50,11 +51,15 @@ class InferenceService:
         }
 
     def _run(self, request: bytes, context: Context) -> Awaitable[bytes]:
-        exchange = RunExchange(request, self._path.settings.max_message_size)
+        exchange = self._exchange(request, context)
         return self._path.serve(exchange, context.time_remaining(), context.invocation_metadata)
 
-    def _frame(self, message: bytes) -> Frame[RunExchange]:
-        exchange = RunExchange(message, self._path.settings.max_message_size)
+    def _exchange(self, message: bytes, context: Context) -> RunExchange:
+        shared = RegionAccess(self._path.regions, context.peer)
+        return RunExchange(message, self._path.settings.max_message_size, shared)
+
+    def _frame(self, message: bytes, context: Context) -> Frame[RunExchange]:
+        exchange = self._exchange(message, context)
         try:
             request, _ = codec.parse_in_place(pb.RunStreamRequest, message, codec.INPUTS_FIELD)
         except InvalidArgumentError:

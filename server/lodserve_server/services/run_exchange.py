@@ -9,15 +9,18 @@ from lodserve_proto.dtypes import TEXT, Array, dtype_name
 from lodserve_proto.payload import pack_text
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse
+from lodserve_proto.v1.tensor_pb2 import RegionSpan
+from lodserve_server.regions import RegionAccess, Span
 from lodserve_server.reply import Layout, Reply
 
 _BLANK_TIMINGS = bytes(codec.TIMINGS_SIZE)
 
 
 class RunExchange:
-    def __init__(self, message: bytes, max_reply_size: int) -> None:
+    def __init__(self, message: bytes, max_reply_size: int, shared: RegionAccess) -> None:
         self.message = message
         self._max_reply_size = max_reply_size
+        self._shared = shared
         self._reserved = False
 
     def target_name(self) -> str:
@@ -28,7 +31,7 @@ class RunExchange:
 
     def decode(self) -> tuple[Tensors, dict[str, Attribute], Sequence[str]]:
         request = self._request
-        inputs = codec.decode_tensors(request.inputs, self._payloads)
+        inputs = codec.decode_tensors(request.inputs, self._payloads, self._read_shared)
         return inputs, codec.decode_attributes(request.attrs), request.outputs[:]
 
     def reserve(self, outputs: Mapping[str, Output]) -> Mapping[str, Array]:
@@ -53,12 +56,17 @@ class RunExchange:
             gap[...] = outputs[name].data
 
     def raw_inputs(self) -> Mapping[str, slice]:
+        if self._shared.used:
+            return {}
         inputs = self._request.inputs
         return {inputs[index].name: span for index, span in codec.raw_spans(self.message).items()}
 
     def seal(self, timings: codec.Timings) -> bytes:
         codec.write_timings(self.reply.view, timings)
         return self.reply.message
+
+    def _read_shared(self, span: RegionSpan) -> memoryview:
+        return self._shared.read(Span(span.region, span.offset, span.byte_size))
 
     def _lay_out(
         self, outputs: Mapping[str, Output], texts: Mapping[str, bytes]

@@ -12,7 +12,7 @@ from lodserve_proto import errors
 from lodserve_server.exchange import Exchange
 from lodserve_server.pipelines.pipeline import Pipeline
 from lodserve_server.request_path import RequestPath
-from lodserve_server.services.rpc import Method, Wire, byte_stream
+from lodserve_server.services.rpc import Context, Method, Wire, byte_stream
 from lodserve_server.settings import MIB
 
 # A stream is not read while it holds this much. Dropped frames cost little, so more may be held.
@@ -36,7 +36,7 @@ class Frame(Generic[_Exchange]):
 class Framing(Generic[_Exchange]):
     """A transport's part. `frame` must not raise: a bad request fails later, in its exchange."""
 
-    frame: Callable[[bytes], Frame[_Exchange]]
+    frame: Callable[[bytes, Context], Frame[_Exchange]]
     failure: Callable[[_Exchange, errors.LodserveError], bytes]
 
 
@@ -84,7 +84,7 @@ class _Stream:
 
     async def _read(self) -> None:
         while (message := await self._wire.read()) is not None:
-            most = self._accept(self._framing.frame(message))
+            most = self._accept(self._framing.frame(message, self._wire.context))
             del message  # An idle stream would keep it.
             while len(self._turns) >= most or self._bytes >= _MOST_BYTES:
                 self._room.clear()

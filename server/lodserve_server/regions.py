@@ -1,0 +1,237 @@
+"""Shared memory: the regions that local clients register, and one request's use of them.
+
+A region is an open file that is read and written by copying. Its owner may rewrite or shrink it at
+any moment: a mapping would let checked values change, or end the server with SIGBUS.
+"""
+
+import errno
+import fcntl
+import ipaddress
+import os
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from lodserve_proto import errors
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.wording import byte_size, shown, unknown_name
+from lodserve_server.settings import Settings
+
+_FOLDER = "/dev/shm"
+_LONGEST_NAME = 255
+
+
+class Span(NamedTuple):
+    """Bytes of a region."""
+
+    region: str
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    name: str
+    key: str
+    offset: int
+    size: int
+    descriptor: int
+
+    def is_abandoned(self) -> bool:
+        """Whether its file is deleted and nobody holds a lock on it.
+
+        Our client deletes the file at once and keeps a lock, which ends with its process.
+        """
+        if os.fstat(self.descriptor).st_nlink:
+            return False
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)  # Another region may lie in the same file.
+        return True
+
+
+class Regions:
+    """The one registry, for every protocol. Only the event loop's thread uses it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._regions: dict[str, Region] = {}
+
+    def check_peer(self, peer: str) -> None:
+        if not self.settings.shared_memory:
+            raise InvalidArgumentError(
+                "shared memory is off; start the server with --shared-memory"
+            )
+        if not _is_local(peer):
+            raise errors.UnauthenticatedError(
+                "shared memory is open only to callers on a Unix socket or a loopback address, "
+                f"not to {shown(unquote(peer))}"
+            )
+
+    def register(self, name: str, key: str, offset: int, size: int) -> None:
+        if not 0 < len(name) <= _LONGEST_NAME:
+            raise InvalidArgumentError(
+                f"region name {shown(name)} must have 1 to {_LONGEST_NAME} characters"
+            )
+        self._drop_abandoned()
+        known = self._regions.get(name)
+        if known and (known.key, known.offset, known.size) == (key, offset, size):
+            return  # gRPC may send a call twice.
+        try:
+            if known:
+                raise InvalidArgumentError("the name is taken; unregister it first")
+            self._check_room(size)
+            self._regions[name] = Region(name, key, offset, size, _open(key, offset, size))
+        except errors.LodserveError as error:
+            raise error.within(f"region {shown(name)}") from None
+
+    def unregister(self, name: str) -> None:
+        """As in Triton, no name means all, and an unknown name is no error."""
+        for each in [name] if name else list(self._regions):
+            if region := self._regions.pop(each, None):
+                os.close(region.descriptor)
+
+    def status(self, name: str) -> list[Region]:
+        self._drop_abandoned()
+        return [self._named(name)] if name else list(self._regions.values())
+
+    def locate(self, span: Span) -> tuple[int, int]:
+        """A descriptor and a position in it. Use them at once: a region may be unregistered."""
+        region = self._named(span.region)
+        if span.offset < 0 or span.size < 0 or span.offset + span.size > region.size:
+            raise InvalidArgumentError(
+                f"offset {span.offset} and byte size {span.size} must lie within "
+                f"region {shown(region.name)} ({region.size} bytes)"
+            )
+        if region.is_abandoned():
+            self.unregister(region.name)
+            raise errors.NotFoundError(
+                f"region {shown(region.name)} is gone: its file {shown(region.key)} was deleted"
+            )
+        position = region.offset + span.offset
+        if os.fstat(region.descriptor).st_size < position + span.size:
+            raise _shrunk(span)
+        return region.descriptor, position
+
+    def _named(self, name: str) -> Region:
+        if name not in self._regions:
+            raise errors.NotFoundError(unknown_name("region", name, self._regions))
+        return self._regions[name]
+
+    def _drop_abandoned(self) -> None:
+        for region in list(self._regions.values()):
+            if region.is_abandoned():
+                self.unregister(region.name)
+
+    def _check_room(self, size: int) -> None:
+        most_bytes, most_regions = self.settings.max_shared_size, self.settings.max_shared_regions
+        limit = f"--max-shared-size is {byte_size(most_bytes)}"
+        if size > most_bytes:
+            raise errors.TooLargeError(f"it has {byte_size(size)}, but {limit}")
+        taken = sum(region.size for region in self._regions.values())
+        if taken + size > most_bytes:
+            raise errors.OverloadedError(
+                f"it has {byte_size(size)} and other regions have {byte_size(taken)}, but {limit}"
+            )
+        if len(self._regions) >= most_regions:
+            raise errors.OverloadedError(
+                f"there is no room for another region (--max-shared-regions {most_regions})"
+            )
+
+
+class RegionAccess:
+    """One request's way to the regions. It may read, and write, as much as a message may hold."""
+
+    __slots__ = ("_peer", "_read", "_regions", "_written", "used")
+
+    def __init__(self, regions: Regions, peer: Callable[[], str]) -> None:
+        self._regions = regions
+        self._peer = peer
+        self._read = self._written = 0
+        self.used = False
+
+    def check(self, span: Span) -> tuple[int, int]:
+        if not self.used:
+            self._regions.check_peer(self._peer())
+            self.used = True
+        return self._regions.locate(span)
+
+    def read(self, span: Span) -> memoryview:
+        descriptor, position = self.check(span)
+        self._read += span.size
+        self._check_total("inputs", self._read)
+        data = os.pread(descriptor, span.size, position)
+        if len(data) < span.size:
+            raise _shrunk(span)
+        return memoryview(data)
+
+    def write(self, span: Span, data: bytes | memoryview) -> None:
+        """`data` is a flat run of bytes, which need not fill the span."""
+        descriptor, position = self.check(span)
+        if len(data) > span.size:
+            raise InvalidArgumentError(
+                f"it takes {len(data)} bytes, but has {span.size} in region {shown(span.region)}"
+            )
+        self._written += len(data)
+        self._check_total("outputs", self._written)
+        try:
+            is_whole = os.pwrite(descriptor, data, position) == len(data)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            is_whole = False
+        if not is_whole:
+            raise errors.OverloadedError(f"cannot fill region {shown(span.region)}: no space left")
+
+    def _check_total(self, what: str, total: int) -> None:
+        limit = self._regions.settings.max_message_size
+        if total > limit:
+            raise errors.TooLargeError(
+                f"the {what} in shared memory take {byte_size(total)}, "
+                f"but --max-message-size is {byte_size(limit)}"
+            )
+
+
+def _is_local(peer: str) -> bool:
+    scheme, _, address = unquote(peer).partition(":")
+    if scheme not in ("ipv4", "ipv6"):
+        return scheme in ("unix", "unix-abstract")
+    host = ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
+    return (getattr(host, "ipv4_mapped", None) or host).is_loopback
+
+
+def _open(key: str, offset: int, size: int) -> int:
+    file = key.removeprefix("/")
+    if file in ("", ".", "..") or "/" in file or "\0" in file:
+        raise InvalidArgumentError(
+            f"key {shown(key)} must name a file directly in {_FOLDER}, such as '/frames'"
+        )
+    try:
+        # Without O_NONBLOCK, a FIFO or a lease on the file could hold up the server.
+        flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+        descriptor = os.open(f"{_FOLDER}/{file}", flags)
+    except OSError as error:
+        reason = "it is a symbolic link" if error.errno == errno.ELOOP else error.strerror
+        raise InvalidArgumentError(
+            f"the server cannot open key {shown(key)} in its {_FOLDER}: {reason}"
+        ) from None
+    found = os.fstat(descriptor)
+    if stat.S_ISREG(found.st_mode) and offset + size <= found.st_size:
+        return descriptor
+    os.close(descriptor)
+    if not stat.S_ISREG(found.st_mode):
+        raise InvalidArgumentError(f"key {shown(key)} must name a regular file")
+    raise InvalidArgumentError(
+        f"offset {offset} + byte_size {size} exceeds the size of {shown(key)} ({found.st_size})"
+    )
+
+
+def _shrunk(span: Span) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"region {shown(span.region)} has shrunk: "
+        f"its file no longer holds {span.size} bytes at offset {span.offset}"
+    )
