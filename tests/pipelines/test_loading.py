@@ -1,7 +1,9 @@
 import pytest
 
 from lodserve import InvalidArgumentError, LodserveError
-from support.pipelines import load, scaling_model, write_pipeline
+from lodserve_kernels.registry import find_operator
+from lodserve_server.pipelines.loading import load_pipeline
+from support.pipelines import RESOURCES, load, scaling_model, write_pipeline
 
 SOUND = """
 [inputs]
@@ -30,6 +32,9 @@ def broken(x):
 
 def total(x):
     return x.data.sum(0, keepdims=True)
+
+def levelled(x):
+    return x.data - x.data.mean(0)
 
 def centred(x):
     return x.data / len(x.data)
@@ -90,6 +95,31 @@ def test_an_error_names_the_file_the_place_and_the_cause(tmp_path, old, new, mes
 def test_batching_is_refused_where_it_would_change_an_answer(tmp_path, function, message):
     with pytest.raises(InvalidArgumentError, match=f"batching: output Out {message}"):
         load(write(tmp_path, "[batching]" + SOUND.replace("same", function)))
+
+
+@pytest.mark.parametrize(
+    ("levels", "function", "message"),
+    [(0, "levelled", "changes when requests are joined"), (1, "centred", "has no row")],
+)
+def test_batching_is_refused_where_twin_requests_would_hide_it(tmp_path, levels, function, message):
+    text = SOUND.replace("same", function).replace('x = "soft"', 'x = "model"')
+    text = text.replace("[-1, 2]", f"[-1, 2], lod_levels = {levels}")
+    with pytest.raises(InvalidArgumentError, match=f"batching: output Out {message}"):
+        load(write(tmp_path, "[batching]" + text))
+
+
+@pytest.mark.parametrize("keys", ["", "minimum = -5,", "type = 'int',"])
+def test_an_attribute_keeps_the_operators_range(tmp_path, keys):
+    text = f"""
+        inputs.X = "float32"
+        attrs.k = {{ {keys} default = 1, maximum = 3 }}
+        steps.best = {{ op = "top_k", X = "X", k = "$k" }}
+        outputs.Out = "best"
+    """
+    attr = load_pipeline(write_pipeline(tmp_path, text), RESOURCES).signature.attrs["k"]
+    least = find_operator("top_k").signature.attrs["k"].minimum
+    assert least >= 0
+    assert (attr.minimum, attr.maximum) == (least, 3)
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -1,9 +1,14 @@
+import dataclasses
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from lodserve import InvalidArgumentError, Tensor
 from support.golden import assert_same
-from support.pipelines import load, onnx_model, scaling_model, write_pipeline
+from support.pipelines import RESOURCES, load, onnx_model, scaling_model, write_pipeline
+from support.server import wait_until
 
 ROWS = """
 [inputs]
@@ -33,6 +38,38 @@ def test_any_batch_fits_any_model_and_keeps_its_lod(tmp_path, batch, count):
     run = load(write_pipeline(tmp_path, ROWS, model_onnx=scaling_model(2, batch)))
     x = Tensor.from_lengths(np.arange(2 * count, dtype=np.float32).reshape(-1, 2), [0, count])
     assert_same(run({"X": x})["Out"], Tensor(2 * x.data, x.lod))
+
+
+def test_an_input_of_its_own_size_is_not_cut_with_the_batch(tmp_path):
+    rows = ("float32", [1, 2])
+    model = onnx_model(
+        [("Mul", ["x", "k"], "y", {})], {"x": rows, "k": ("float32", [2])}, {"y": rows}
+    )
+    text = ROWS.replace("[steps", 'K = { type = "float32", shape = [2] }\n[steps')
+    run = load(
+        write_pipeline(tmp_path, text.replace("max_batch = 4", 'inputs.k = "K"'), model_onnx=model)
+    )
+    assert run({"X": [[1, 1], [2, 2]], "K": [3, 5]})["Out"].data.tolist() == [[3, 5], [6, 10]]
+
+
+@pytest.mark.parametrize(("threads", "extra"), [("throughput", 0), ("latency", 2)])
+def test_a_model_gets_a_pinned_thread_for_each_further_core(tmp_path, threads, extra):
+    def tasks():
+        return {int(task.name) for task in Path("/proc/self/task").iterdir()}
+
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    # One core thrice, so that the planned mask differs from the inherited one on any machine.
+    cpu = max(os.sched_getaffinity(0))
+    resources = dataclasses.replace(RESOURCES, fast_cpus=(cpu,) * 3, pin=True)
+    folder = write_pipeline(tmp_path, f'threads = "{threads}"' + ROWS, model_onnx=scaling_model(2))
+    load(folder, resources)  # Importing the runtime may start threads of its own.
+    before = tasks()
+    run = load(folder, resources)
+    started = tasks() - before
+    assert len(started) == extra
+    wait_until(lambda: all(os.sched_getaffinity(task) == {cpu} for task in started))
+    assert run({"X": [[1, 2]]})["Out"].data.tolist() == [[2, 4]]
 
 
 def test_a_shape_that_the_model_cannot_take_is_the_callers_fault(tmp_path):

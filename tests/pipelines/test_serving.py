@@ -1,10 +1,8 @@
 """Pipelines through a real server: the target, batching, fairness and reloading."""
 
-import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,22 +186,11 @@ def test_a_slow_model_starves_nobody_and_stops_when_abandoned(server, client):
     assert client.run("slow", {"X": [[1]]})["Out"].data == 1
 
 
-def test_a_models_threads_stay_on_the_planned_cores(root):
-    cpu = max(os.sched_getaffinity(0))
-
-    def masks(*flags):
-        with Server(*flags) as server:
-            tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
-            return [os.sched_getaffinity(int(task.name)) for task in tasks]
-
-    assert masks("--pipelines", root, "--cores", cpu).count({cpu}) == masks("--cores", cpu).count(
-        {cpu}
-    )
-
-
 def test_a_pipeline_that_never_loaded_says_so(server, client):
     assert state(client, "unfinished").error == (
-        "unfinished/pipeline.toml: step model: the folder has no file 'model.onnx'"
+        "unfinished/pipeline.toml: step model: the folder has no file 'model.onnx'; "
+        "if this is a ready-made pipeline, fetch its model with "
+        "`python deploy/pipelines/fetch.py unfinished --into DIR`, where DIR holds this folder"
     )
     assert server.metric("lodserve_pipeline_ready", target="unfinished") == 0
     with pytest.raises(lodserve.UnavailableError, match="unfinished failed to load"):

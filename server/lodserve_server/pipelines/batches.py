@@ -4,7 +4,7 @@ An item is an image, a sequence of the outermost LoD level, or a row where there
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, combinations, pairwise
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,10 @@ def joining_key(signature: Signature, arguments: Mapping[str, Any]) -> Hashable:
     """Equal for requests that can be joined."""
     tensors = [arguments[name] for name in signature.inputs]
     forms = [(t.data.shape[1:], len(t.lod)) for t in tensors if isinstance(t, Tensor)]
-    return (*forms, repr([arguments[name] for name in signature.attrs]))
+    # Or one's spare rows could make up for another's missing ones, and be paired with its data.
+    rows = [len(t.data) for t in tensors if isinstance(t, Tensor)]
+    order = [(a > b) - (a < b) for a, b in combinations(rows, 2)]
+    return (*forms, *order, repr([arguments[name] for name in signature.attrs]))
 
 
 def join(signature: Signature, requests: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

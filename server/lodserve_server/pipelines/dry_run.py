@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 
 from lodserve_proto.dtypes import Array, dtype_name
-from lodserve_proto.errors import InternalError, InvalidArgumentError
-from lodserve_proto.tensor import Tensor, as_tensors
+from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveError
+from lodserve_proto.lod import offsets_of
+from lodserve_proto.tensor import Tensor, as_tensors, trusted_tensor
 from lodserve_server.pipelines import batches
 from lodserve_server.pipelines.loading import FILE_NAME
 from lodserve_server.pipelines.pipeline import Observer, Pipeline
@@ -50,11 +51,29 @@ def _check_batching(pipeline: Pipeline, run: Run, alone: dict[str, Tensor]) -> N
     items = batches.count_items(pipeline.signature, run.arguments)
     if items is None:
         raise InvalidArgumentError("every input must have the same number of items")
-    joined = batches.join(pipeline.signature, [run.arguments] * 2)
-    _, second = batches.split(pipeline.run(Run(joined)), [items] * 2)
-    for name, want in alone.items():
-        if not _alike(second[name].data, want.data):
-            raise InvalidArgumentError(f"output {name} changes when requests are joined")
+    other = run.arguments | {n: _varied(run.arguments[n]) for n in pipeline.signature.inputs}
+    try:
+        other_alone = pipeline.run(Run(other))
+    except LodserveError:  # Not every pipeline takes what we make up.
+        other, other_alone = run.arguments, alone
+    joined = batches.join(pipeline.signature, [other, run.arguments])
+    parts = batches.split(pipeline.run(Run(joined)), [items] * 2)
+    for got, want in zip(parts, [other_alone, alone], strict=True):
+        for name in want:
+            if not _alike(got[name].data, want[name].data):
+                raise InvalidArgumentError(f"output {name} changes when requests are joined")
+
+
+def _varied(value: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
+    """As many items, with other values and longer sequences: twins would hide their mixing."""
+    if isinstance(value, list):
+        return [Tensor(~image.data) for image in value]
+    data = value.data + 1 if value.data.dtype.kind == "f" else value.data
+    if not value.lod:
+        return trusted_tensor(data, ())
+    return trusted_tensor(
+        data.repeat(2, axis=0), (*value.lod[:-1], offsets_of(2 * np.diff(value.lod[-1])))
+    )
 
 
 def _alike(got: Array, want: Array) -> bool:

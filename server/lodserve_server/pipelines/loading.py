@@ -72,7 +72,11 @@ def load_pipeline(folder: Path, resources: Resources) -> Pipeline:
             example=Example({name: declared.example for name, declared in inputs.items()}),
         )
         return Pipeline(
-            signature, {**decoders, **steps}, results, latency, _read_batching(document)
+            signature,
+            {**decoders, **steps},
+            results,
+            latency,
+            _read_batching(document, steps, scope),
         )
 
 
@@ -160,7 +164,7 @@ def _read_outputs(document: Table, scope: Scope) -> tuple[dict[str, str], list[S
     return results, slots
 
 
-def _read_batching(document: Table) -> Batching | None:
+def _read_batching(document: Table, steps: dict[str, Step], scope: Scope) -> Batching | None:
     if "batching" not in document.values:
         return None
     with inside("batching"):
@@ -168,4 +172,11 @@ def _read_batching(document: Table) -> Batching | None:
         wait = table.get("max_wait_ms", 2.0)
         if not 0 <= wait <= 60_000:
             raise InvalidArgumentError(f"max_wait_ms = {wait}, but must be from 0 to 60000")
-        return Batching(table.integer("max_size", 16, least=1), wait / 1000)
+        axes = {
+            name: scope.attrs[name].default
+            for step in steps.values()
+            if isinstance(step, OperatorStep)
+            for key, name in step.attrs.variable.items()
+            if key == "axis"
+        }
+        return Batching(table.integer("max_size", 16, least=1), wait / 1000, axes)

@@ -20,6 +20,11 @@ Observer = Callable[[str, Mapping[str, Tensor | list[Tensor]]], None]
 class Batching:
     max_size: int
     max_wait_seconds: float
+    # The defaults of attributes that choose an axis. Another axis may be the one along the batch.
+    axes: Mapping[str, Attribute | None]
+
+    def allows(self, arguments: Mapping[str, Any]) -> bool:
+        return all(arguments[name] == default for name, default in self.axes.items())
 
 
 @dataclass(eq=False)
@@ -59,9 +64,9 @@ class Pipeline:
             except LodserveError as error:
                 error.within(f"step {name}")
                 raise
-            except MemoryError:
+            except (MemoryError, KeyboardInterrupt):
                 raise
-            except (Exception, SystemExit) as error:
+            except BaseException as error:  # Such as SystemExit, or a Rust library's panic.
                 raise InternalError(f"step {name} failed; the server's log says why") from error
             run.step_seconds[name] = perf_counter() - started
             if observe:

@@ -11,13 +11,14 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from time import perf_counter
 
-from lodserve_kernels._native import stop_if_cancelled
 from lodserve_kernels.pool import Pool
 from lodserve_proto.tensor import Tensor
 from lodserve_server.metrics.calls import CallStats
 from lodserve_server.pipelines import batches
 from lodserve_server.pipelines.pipeline import Pipeline, PipelineCall
 from lodserve_server.pipelines.step import Run
+
+_STOP_POLL_SECONDS = 0.002
 
 
 @dataclass(slots=True)
@@ -56,7 +57,8 @@ class Scheduler:
 
     def _join(self, call: PipelineCall) -> "_Batch":
         pipeline, batching = call.pipeline, call.pipeline.batching
-        items = batches.count_items(pipeline.signature, call.arguments) if batching else None
+        joins = batching and batching.allows(call.arguments)
+        items = batches.count_items(pipeline.signature, call.arguments) if joins else None
         if batching is None or items is None or items >= batching.max_size:
             batch = _Batch(pipeline)
             batch.full.set()
@@ -73,7 +75,7 @@ class Scheduler:
         batch.add(call, items or 0)
         self._waiting.add(batch)
         batch.task = asyncio.create_task(self._drive(batch, key))
-        batch.task.add_done_callback(lambda _: self._close(batch, key))
+        batch.task.add_done_callback(lambda _: self._finish(batch, key))
         return batch
 
     async def _drive(self, batch: "_Batch", key: Hashable) -> None:
@@ -84,10 +86,20 @@ class Scheduler:
         # The batch stays open while it waits for a core.
         async with self._cores.take(everything=pipeline.latency):
             self._close(batch, key)
-            await self._pool.run(batch.execute, (dict(batch.calls),), None)
+            try:
+                await self._pool.run(batch.execute, (dict(batch.calls),), None)
+            except asyncio.CancelledError:
+                await batch.stop()
+                raise
         stats = self._stats.of(pipeline.signature.name)
         for seconds in batch.step_seconds:
             stats.record_steps(seconds)
+
+    def _finish(self, batch: "_Batch", key: Hashable) -> None:
+        self._close(batch, key)
+        # Tracebacks lead back to the batch, so these would keep its requests in a cycle.
+        del batch.task
+        batch.errors = {call: batch.errors[call] for call in batch.calls if call in batch.errors}
 
     def _close(self, batch: "_Batch", key: Hashable) -> None:
         self._waiting.discard(batch)
@@ -96,7 +108,7 @@ class Scheduler:
 
 
 class _Batch:
-    task: asyncio.Task[None]
+    task: asyncio.Task[None]  # Until it is done.
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -118,25 +130,28 @@ class _Batch:
 
     def leave(self, call: PipelineCall) -> None:
         del self.calls[call]
-        if not self.calls:
+        self.errors.pop(call, None)
+        if not self.calls and hasattr(self, "task"):
             self.task.cancel()
-            # After the task has marked its job as cancelled.
-            self.task.add_done_callback(self._interrupt)
 
-    def _interrupt(self, _: object) -> None:
-        if (run := self._current) and (interrupt := run.interrupt):
-            interrupt()
+    async def stop(self) -> None:
+        """Once its job is cancelled. A Python step runs on, and its core is not free until then."""
+        while run := self._current:
+            if interrupt := run.interrupt:
+                interrupt()
+            await asyncio.sleep(_STOP_POLL_SECONDS)
 
     def execute(self, calls: dict[PipelineCall, int]) -> None:
         """On a worker."""
         self.started = perf_counter()
         if len(calls) == 1 or not self._run_together(calls):
             for call in calls:
-                stop_if_cancelled()
                 try:
-                    call.outputs = self._run(Run(call.arguments))
+                    if call in self.calls:
+                        call.outputs = self._run(Run(call.arguments))
                 except Exception as error:
-                    self.errors[call] = error
+                    if call in self.calls:
+                        self.errors[call] = error
         self.finished = perf_counter()
 
     def _run_together(self, calls: dict[PipelineCall, int]) -> bool:

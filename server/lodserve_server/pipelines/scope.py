@@ -13,6 +13,8 @@ from lodserve_proto.wording import shown, unknown_name
 from lodserve_server.cores.plan import CorePlan
 from lodserve_server.settings import Settings
 
+_FETCHED_FILES = ("model.onnx", "tokenizer.json", "labels.json")
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -90,20 +92,34 @@ class Scope:
         default = None if own.default is None else declared.check(own.default)
         if name in self.untyped_attrs:
             self.untyped_attrs.remove(name)
-            self.attrs[name] = dataclasses.replace(
-                declared,
-                name=name,
-                default=default,
-                doc=own.doc or declared.doc,
-                minimum=declared.minimum if own.minimum is None else own.minimum,
-                maximum=declared.maximum if own.maximum is None else own.maximum,
-                choices=own.choices or declared.choices,
+            own = dataclasses.replace(
+                own, kind=declared.kind, is_list=declared.is_list, default=default
             )
+        for choice in own.choices:
+            dataclasses.replace(declared, is_list=False).check(choice)
+        self.attrs[name] = dataclasses.replace(
+            own,
+            doc=own.doc or declared.doc,
+            minimum=max(
+                (m for m in (own.minimum, declared.minimum) if m is not None), default=None
+            ),
+            maximum=min(
+                (m for m in (own.maximum, declared.maximum) if m is not None), default=None
+            ),
+            choices=own.choices or declared.choices,
+        )
 
     def file(self, name: str) -> Path:
         path = self.folder / name.replace("\\", "/")
         if not path.is_file():
-            raise InvalidArgumentError(f"the folder has no file {shown(name)}")
+            problem = f"the folder has no file {shown(name)}"
+            if name in _FETCHED_FILES:
+                problem += (
+                    "; if this is a ready-made pipeline, fetch its model with "
+                    f"`python deploy/pipelines/fetch.py {self.folder.name} --into DIR`, "
+                    "where DIR holds this folder"
+                )
+            raise InvalidArgumentError(problem)
         return path
 
 

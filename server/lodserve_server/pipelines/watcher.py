@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_ERROR = 2000
 _MOST_FILES = 1000
+_ABSOLUTE_FOLDERS = re.compile(r"""(?<![^\s'"(=])/(?:[^\s/'"]+/)+""")
 
 _Fingerprint = frozenset[tuple[str, int, int, int]]
 
@@ -42,7 +44,7 @@ class Watcher:
         self, root: Path, resources: Resources, catalog: Catalog, scheduler: Scheduler
     ) -> None:
         self.states: dict[str, PipelineState] = {}
-        self._root = root
+        self._root = root.absolute()
         self._resources = resources
         self._catalog = catalog
         self._scheduler = scheduler
@@ -67,17 +69,23 @@ class Watcher:
             await asyncio.sleep(interval)
             try:
                 found = await asyncio.to_thread(self._scan)
+                await self._follow(found, before)
+                before = found
             except OSError as error:
                 log.error("cannot read the pipelines folder", extra=fields(error=error.strerror))
+            except Exception:
+                log.exception("cannot follow the pipelines folder")
+
+    async def _follow(
+        self, found: Mapping[str, _Fingerprint], before: Mapping[str, _Fingerprint | None]
+    ) -> None:
+        for name in sorted({*found, *self.states}):
+            if found.get(name) != before.get(name):
                 continue
-            for name in sorted({*found, *self.states}):
-                if found.get(name) != before.get(name):
-                    continue
-                if name not in found:
-                    self._remove(name)
-                elif name not in self.states or found[name] != self.states[name].tried:
-                    await self._load(name, found[name])
-            before = found
+            if name not in found:
+                self._remove(name)
+            elif name not in self.states or found[name] != self.states[name].tried:
+                await self._load(name, found[name])
 
     def _scan(self) -> dict[str, _Fingerprint]:
         """A known folder counts even without its pipeline.toml, which may be about to return."""
@@ -95,16 +103,11 @@ class Watcher:
         try:
             pipeline = await asyncio.to_thread(load_pipeline, folder, self._resources)
             await self._scheduler.run_within_budget(pipeline, lambda: dry_run(pipeline))
-        except Exception as error:
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:  # A Rust library's panic is no Exception.
             state.tried = fingerprint
-            state.error = str(error).replace(f"{self._root}{os.sep}", "")[:_LONGEST_ERROR]
-            facts = fields(
-                pipeline=name, error=state.error, old_version_serves=bool(state.loaded_at)
-            )
-            cause = error.__cause__ if isinstance(error, LodserveError) else error
-            log.error("pipeline failed to load", exc_info=cause, extra=facts)
-            if state.loaded_at is None:
-                self._catalog.mark_broken(name)
+            self._report(state, error)
             return
         if await asyncio.to_thread(_fingerprint, folder) != fingerprint and state.loaded_at:
             return  # It changed while we read it. The next scans will tell.
@@ -113,6 +116,21 @@ class Watcher:
         log.info("pipeline loaded", extra=fields(pipeline=name))
         if name in BY_ANY_NAME:
             log.warning("pipeline hides the operator of its name", extra=fields(pipeline=name))
+
+    def _report(self, state: PipelineState, error: BaseException) -> None:
+        """Clients see the state's error, so it names no folder of this machine."""
+        text = str(error) if isinstance(error, LodserveError) else f"{state.name}: {error!r}"
+        for root in (self._root, os.path.realpath(self._root)):
+            text = text.replace(f"{root}{os.sep}", "")
+        text = _ABSOLUTE_FOLDERS.sub("", text[:_LONGEST_ERROR])
+        state.error = text.encode(errors="replace").decode()  # Status carries only UTF-8.
+        facts = fields(
+            pipeline=state.name, error=state.error, old_version_serves=bool(state.loaded_at)
+        )
+        cause = error.__cause__ if isinstance(error, LodserveError) else error
+        log.error("pipeline failed to load", exc_info=cause, extra=facts)
+        if state.loaded_at is None:
+            self._catalog.mark_broken(state.name)
 
     def _remove(self, name: str) -> None:
         del self.states[name]

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from types import ModuleType
 
@@ -29,7 +30,10 @@ class PythonStep:
         if not self._names or not all(isinstance(name, str) for name in self._names):
             raise InvalidArgumentError(f"outputs = {shown(self._names)}, but must list names")
         self.outputs = [Slot(name, "", NUMERIC + TEXT) for name in self._names]
-        self._function = getattr(_load_module(scope, file), function, None)
+        module = _load_module(scope, file)
+        # Functions and their globals form a cycle, which gc.freeze would keep past a reload.
+        weakref.finalize(self, vars(module).clear).atexit = False
+        self._function = getattr(module, function, None)
         if not callable(self._function):
             raise InvalidArgumentError(f"{file} has no function {shown(function)}")
         if inspect.iscoroutinefunction(self._function):
@@ -82,7 +86,9 @@ def _load_module(scope: Scope, file: str) -> ModuleType:
     sys.modules[module.__name__] = module  # dataclasses looks its module up there.
     try:
         exec(compile(source, file, "exec"), module.__dict__)
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         problem = f"{file} raised {type(error).__name__}: {error}"
         if isinstance(error, ModuleNotFoundError) and (path.parent / f"{error.name}.py").exists():
             problem += "; a step cannot import the folder's other files, so keep it in one"
