@@ -42,6 +42,10 @@ check-deploy: build $(VENV)/.group-test ## Validate deploy/, and fail servers be
 check-models: build $(VENV)/.group-test $(VENV)/.group-test-models ## Fetch the ready-made pipelines and check their answers
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
+.PHONY: check-interop
+check-interop: build ## Call the server with other people's clients
+	VENV=$(VENV) .ci/$@ $(ARGS)
+
 .PHONY: check-image
 check-image: build $(VENV)/.group-test ## Build and run the container images; needs root
 	VENV=$(VENV) .ci/$@ $(ARGS)

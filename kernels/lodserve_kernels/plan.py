@@ -10,7 +10,7 @@ import numpy as np
 from lodserve_kernels import isa
 from lodserve_kernels.signature import Signature
 from lodserve_proto.attributes import Attribute
-from lodserve_proto.dtypes import NUMPY_DTYPES, Array
+from lodserve_proto.dtypes import NUMPY_DTYPES, Array, dtype_name
 from lodserve_proto.errors import TooLargeError
 from lodserve_proto.lod import Lod
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
@@ -24,6 +24,10 @@ class Output:
     shape: tuple[int, ...]
     dtype: str = "float32"
     lod: Lod = ()
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Output":
+        return cls(tensor.data.shape, dtype_name(tensor.data), tensor.lod)
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,8 @@
 """Attribute values: a bool, an int, a float, a string, or a list of one of them."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +14,12 @@ Scalar: TypeAlias = bool | int | float | str
 Attribute: TypeAlias = Scalar | list[Any]
 
 _INT64 = range(-(2**63), 2**63)
+_BOOLS = {"true": True, "false": False, "1": True, "0": False}
+_PARSERS: dict[str, Callable[[str], Scalar]] = {
+    "bool": lambda text: _BOOLS[text.strip().lower()],
+    "int": int,
+    "float": float,
+}
 
 
 def as_attributes(attrs: Mapping[str, Any] | None) -> dict[str, Attribute]:
@@ -25,6 +33,25 @@ def as_attributes(attrs: Mapping[str, Any] | None) -> dict[str, Attribute]:
         for name, value in attrs.items()
         if value is not None
     }
+
+
+def parse_attribute(name: str, type_name: str, text: str) -> Attribute:
+    """Reads text as a declared type, such as "float" or "int list"."""
+    kind = type_name.removesuffix(" list")
+    parse = _PARSERS.get(kind, str)
+    try:
+        if kind == type_name:
+            return parse(text)
+        if kind == "string" and re.match(r'\s*\[\s*"', text):
+            strings: list[Any] = json.loads(text)
+            return strings
+        bare = re.sub(r"^\[(.*)\]$|^\((.*)\)$", r"\1\2", text.strip(), flags=re.DOTALL).strip()
+        return [parse(item.strip()) for item in bare.removesuffix(",").split(",")] if bare else []
+    except (ValueError, KeyError, RecursionError):
+        hint = "" if kind == type_name else ", with commas between items"
+        raise InvalidArgumentError(
+            f"attribute {name} = {shown(text)}, but must be of type {type_name}{hint}"
+        ) from None
 
 
 def _is_plain(value: Any) -> bool:

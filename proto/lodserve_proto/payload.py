@@ -62,6 +62,13 @@ def pack_text(array: Array) -> bytes:
     return b"".join(pieces)
 
 
+def decoded_text(element: bytes | memoryview, index: int) -> str:
+    try:
+        return str(element, "utf-8")
+    except UnicodeDecodeError:
+        raise InvalidArgumentError(f"element {index} is not valid UTF-8") from None
+
+
 def _unpack_text(raw: bytes | memoryview, dtype: str, count: int) -> list[bytes] | list[str]:
     items: list[Any] = []
     end = 0
@@ -70,12 +77,8 @@ def _unpack_text(raw: bytes | memoryview, dtype: str, count: int) -> list[bytes]
         end = start + (_LENGTH.unpack_from(raw, end)[0] if start <= len(raw) else 0)
         if end > len(raw):
             raise InvalidArgumentError(f"element {len(items)} runs past the end of the data")
-        try:
-            items.append(
-                str(raw[start:end], "utf-8") if dtype == "string" else bytes(raw[start:end])
-            )
-        except UnicodeDecodeError:
-            raise InvalidArgumentError(f"element {len(items)} is not valid UTF-8") from None
+        item = raw[start:end]
+        items.append(decoded_text(item, len(items)) if dtype == "string" else bytes(item))
     if end < len(raw):
         raise InvalidArgumentError(
             f"the data has {len(raw) - end} bytes after its {count} elements"

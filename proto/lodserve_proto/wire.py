@@ -64,6 +64,20 @@ def detach_payloads(message: bytes, outer: int, inner: int) -> tuple[bytes, dict
     return b"".join(rest), payloads
 
 
+def detach_field(message: bytes, number: int) -> tuple[bytes, list[slice]]:
+    """As `detach_payloads`, for a repeated bytes field of the message itself."""
+    rest, payloads = [], []
+    try:
+        for field, whole, content in _fields(message, slice(0, len(message))):
+            if field == number and content is not None:
+                payloads.append(content)
+            else:
+                rest.append(message[whole])
+    except _UnusualMessageError:
+        return message, []
+    return b"".join(rest), payloads
+
+
 def _fields(message: bytes, span: slice) -> Iterator[tuple[int, slice, slice | None]]:
     """Each field's number, its whole span, and that of its content if it is length-delimited."""
     end = span.start

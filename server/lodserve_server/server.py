@@ -13,7 +13,6 @@ import uvloop
 
 from lodserve_kernels import isa
 from lodserve_kernels.pool import Pool
-from lodserve_proto import oip
 from lodserve_server import version
 from lodserve_server.banner import banner
 from lodserve_server.catalog import Catalog
@@ -30,6 +29,7 @@ from lodserve_server.ports import format_address, listen, listen_unix
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.health import HealthService
 from lodserve_server.services.inference import InferenceService
+from lodserve_server.services.oip.service import OipService
 from lodserve_server.services.reflection import ReflectionService
 from lodserve_server.services.rpc import add_service
 from lodserve_server.services.shared_memory import SharedMemoryCalls
@@ -57,9 +57,9 @@ async def _serve(settings: Settings) -> None:
         pipelines = await _load_pipelines(path, core_plan, stack)
 
         rpcs = RpcCollector()
-        server = _grpc_server(
-            path, InferenceService(path, core_plan, pipelines, stopping), stopping, rpcs
-        )
+        inference = InferenceService(path, core_plan, pipelines, stopping)
+        oip = OipService(path, pipelines, stopping)
+        server = _grpc_server(path, inference, oip, stopping, rpcs)
         address = format_address(settings.host, listen(server, settings.host, settings.port))
         if settings.unix:
             stack.enter_context(listen_unix(server, settings.unix))
@@ -135,7 +135,11 @@ def _start_pool(core_plan: CorePlan, *, pin: bool) -> Pool:
 
 
 def _grpc_server(
-    path: RequestPath, inference: InferenceService, stopping: asyncio.Event, rpcs: RpcCollector
+    path: RequestPath,
+    inference: InferenceService,
+    oip: OipService,
+    stopping: asyncio.Event,
+    rpcs: RpcCollector,
 ) -> grpc.aio.Server:
     server = grpc.aio.server(
         options=[
@@ -147,11 +151,11 @@ def _grpc_server(
             ("grpc.keepalive_permit_without_calls", 1),
         ]
     )
-    health = HealthService([inference.name], stopping)
-    reflection = ReflectionService([inference.name, health.name])
-    for service in (inference, health, reflection):
+    health = HealthService([inference.name, oip.name], stopping)
+    reflection = ReflectionService([inference.name, health.name], {oip.name: oip.declaration})
+    for service in (inference, oip, health, reflection):
         add_service(server, service.name, service.methods(), rpcs)
-    add_service(server, oip.SERVICE, SharedMemoryCalls(path.regions).methods(), rpcs)
+    add_service(server, oip.name, SharedMemoryCalls(path.regions).methods(), rpcs)
     return server
 
 

@@ -2,30 +2,24 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from lodserve_proto.attributes import Attribute, Scalar
+from lodserve_proto.attributes import Attribute, parse_attribute
 from lodserve_proto.codec import DTYPE_CODES
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
-from lodserve_proto.v1.target_pb2 import AttributeSpec, SlotSpec, Target
+from lodserve_proto.v1.target_pb2 import SlotSpec, Target
 from lodserve_proto.wording import shown, unknown_name
 from lodserve_server.cli import tensor_files
 from lodserve_server.cli.json_tensors import from_json, nested_strings, parse_json
 
 _JSON_OPENERS = ("[", "{", '"')
 _TENSOR_FILE = re.compile(r"(?P<path>.+\.(?:npy|npz|json))(?::(?P<key>.+))?", re.IGNORECASE)
-_BOOLS = {"true": True, "false": False, "1": True, "0": False}
-_PARSERS: dict[str, Callable[[str], Scalar]] = {
-    "bool": lambda text: _BOOLS[text.strip().lower()],
-    "int": int,
-    "float": float,
-}
 
 lod_option = click.option(
     "--lod", "lods", multiple=True, metavar="[SLOT=]OFFSETS", help="An input's LoD."
@@ -84,7 +78,8 @@ def read_attrs(target: Target, words: Sequence[str]) -> dict[str, Attribute]:
             raise InvalidArgumentError(f"--attr takes NAME=VALUE, not {shown(word)}")
         if name in attrs:
             raise InvalidArgumentError(f"attribute {name} is given twice")
-        attrs[name] = _attribute(_declared(name, specs, "attribute"), text)
+        spec = _declared(name, specs, "attribute")
+        attrs[name] = parse_attribute(name, spec.type + " list" * spec.is_list, text)
     return attrs
 
 
@@ -204,20 +199,3 @@ def _levels(value: str) -> Any:
             ) from None
     is_flat = isinstance(levels, list) and levels and not isinstance(levels[0], list)
     return [levels] if is_flat else levels
-
-
-def _attribute(spec: AttributeSpec, text: str) -> Attribute:
-    parse = _PARSERS.get(spec.type, str)
-    try:
-        if not spec.is_list:
-            return parse(text)
-        if spec.type == "string" and re.match(r'\s*\[\s*"', text):
-            strings: list[Any] = parse_json(text)
-            return strings
-        bare = re.sub(r"^\[(.*)\]$|^\((.*)\)$", r"\1\2", text.strip(), flags=re.DOTALL).strip()
-        return [parse(item.strip()) for item in bare.removesuffix(",").split(",")] if bare else []
-    except (ValueError, KeyError, InvalidArgumentError):
-        wanted = f"{spec.type} list, with commas between items" if spec.is_list else spec.type
-        raise InvalidArgumentError(
-            f"attribute {spec.name} = {shown(text)}, but must be of type {wanted}"
-        ) from None

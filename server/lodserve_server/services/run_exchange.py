@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from lodserve_kernels.plan import Output
 from lodserve_proto import codec
 from lodserve_proto.attributes import Attribute
-from lodserve_proto.dtypes import TEXT, Array, dtype_name
+from lodserve_proto.dtypes import TEXT, Array
 from lodserve_proto.payload import pack_text
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse
@@ -48,9 +48,7 @@ class RunExchange:
             message = RunResponse(outputs=tensors).SerializeToString()
             self.reply = Reply(Layout([message, _BLANK_TIMINGS], self._max_reply_size))
             return
-        specs = {
-            name: Output(t.data.shape, dtype_name(t.data), t.lod) for name, t in outputs.items()
-        }
+        specs = {name: Output.of(tensor) for name, tensor in outputs.items()}
         texts = {name: pack_text(outputs[name].data) for name in specs if specs[name].dtype in TEXT}
         for name, gap in self._lay_out(specs, texts).items():
             gap[...] = outputs[name].data
