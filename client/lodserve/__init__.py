@@ -9,6 +9,7 @@ with Client("localhost:8001") as client:
 
 from lodserve._async_client import AsyncClient
 from lodserve._client import Client
+from lodserve._frames import FrameResult
 from lodserve._messages import Result
 from lodserve_proto.errors import (
     CancelledError,
@@ -29,6 +30,7 @@ __all__ = [
     "CancelledError",
     "Client",
     "DeadlineExceededError",
+    "FrameResult",
     "InternalError",
     "InvalidArgumentError",
     "LodserveError",

@@ -1,14 +1,23 @@
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing, asynccontextmanager, suppress
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import grpc
 from numpy.typing import DTypeLike
 
+from lodserve._async_stream import AsyncStream
 from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
+from lodserve._frames import FrameResult, Inputs, Ledger, checked_frames
 from lodserve._messages import Result, decode_reply, encode_request
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import CancelledError, LodserveError, UnavailableError
@@ -39,6 +48,32 @@ class AsyncClient(BaseClient):
         """See Client.run."""
         request = encode_request(name, inputs, attrs, outputs, self._shared)
         return decode_reply(await self._call(self._run, request, timeout))
+
+    async def stream(
+        self,
+        name: str,
+        frames: Iterable[Inputs] | AsyncIterable[Inputs],
+        attrs: Mapping[str, object] | None = None,
+        *,
+        latest: bool = False,
+        outputs: Sequence[str] | None = None,
+        timeout: float | Default | None = Default.TIMEOUT,
+    ) -> AsyncGenerator[FrameResult, None]:
+        """See Client.stream. `frames` is read on the event loop, so it must not block."""
+        seconds = self._call_options(timeout)["timeout"]
+        ledger = Ledger(name, attrs, outputs, seconds, self._shared, latest=latest)
+        stream = AsyncStream(ledger, checked_frames(name, frames, Iterable, AsyncIterable))
+        try:
+            async with aclosing(stream.results(self._run_stream)) as results:
+                async for result in results:
+                    yield result
+        except grpc.RpcError as error:
+            if error is ledger.source_error:
+                raise
+            raise self._translate(error) from error
+        except asyncio.CancelledError:
+            self._raise_if_closed()
+            raise
 
     @asynccontextmanager
     async def shared_array(
@@ -102,8 +137,11 @@ class AsyncClient(BaseClient):
         except grpc.RpcError as error:
             raise self._translate(error) from error
         except asyncio.CancelledError:
-            # gRPC reports a closed channel this way, which would end a task that nobody cancelled.
-            task = asyncio.current_task()
-            if self._closed and task and not task.cancelling():
-                raise CancelledError("the client is closed") from None
+            self._raise_if_closed()
             raise
+
+    def _raise_if_closed(self) -> None:
+        """gRPC reports that as a cancellation, which would end a task that nobody cancelled."""
+        task = asyncio.current_task()
+        if self._closed and task and not task.cancelling():
+            raise CancelledError("the client is closed") from None

@@ -24,9 +24,9 @@ SERVING = health_pb2.HealthCheckResponse.SERVING
 
 _LONGEST_TIMEOUT = 1e8  # Much more overflows gRPC's clock, and the call expires at once.
 
-_ERRORS = {(kind.code, kind.reason): kind for kind in errors.LodserveError.__subclasses__()}
+ERRORS = {(kind.code, kind.reason): kind for kind in errors.LodserveError.__subclasses__()}
 # gRPC itself refuses an oversized message, and gives no reason.
-_ERRORS[errors.TooLargeError.code, ""] = errors.TooLargeError
+ERRORS[errors.TooLargeError.code, ""] = errors.TooLargeError
 
 
 class Default(enum.Enum):
@@ -47,6 +47,7 @@ class BaseClient:
             _channel.grpc_target(addresses), _channel.OPTIONS
         )
         self._run = self._channel.unary_unary(f"/{SERVICE}/Run")
+        self._run_stream = self._channel.stream_stream(f"/{SERVICE}/RunStream")
         self._list_targets = self._method(
             f"{SERVICE}/ListTargets", inference_pb2.ListTargetsResponse
         )
@@ -91,7 +92,7 @@ class BaseClient:
         trailers: Any = error.trailing_metadata() or ()
         reason = next((value for key, value in trailers if key == errors.REASON_KEY), "")
         code, details = _code(error), error.details() or ""
-        kind = _ERRORS.get((code, reason)) or _ERRORS.get((code, ""))
+        kind = ERRORS.get((code, reason)) or ERRORS.get((code, ""))
         if kind is None:
             return errors.InternalError(f"{self._address} answered {code}: {details}")
         if kind is errors.UnavailableError:
@@ -103,6 +104,9 @@ class BaseClient:
 
 def _code(error: grpc.RpcError) -> str:
     code, details = error.code().name, error.details() or ""
+    # grpc.aio puts this in place of the real status when a stream ends during a write.
+    if code == "INTERNAL" and details == "Internal error from Core":
+        return errors.UnavailableError.code
     # A proxy whose server dies ends the reply with no status, and gRPC makes one up.
     if code in ("UNKNOWN", "INTERNAL") and details.startswith(("Stream removed", "Received RST")):
         return errors.UnavailableError.code

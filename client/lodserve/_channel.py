@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from lodserve_proto.codec import SERVICE
 from lodserve_proto.errors import InvalidArgumentError, UnavailableError
 from lodserve_proto.wording import shown
 
@@ -31,7 +32,9 @@ _SERVICE_CONFIG = {
                 "maxBackoff": "0.06s",
                 "retryableStatusCodes": RETRIED_CODES,
             },
-        }
+        },
+        # No retries: gRPC would keep a stream's frames in order to send them again.
+        {"name": [{"service": SERVICE, "method": "RunStream"}]},
     ],
 }
 

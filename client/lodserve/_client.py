@@ -1,5 +1,5 @@
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any, ClassVar, Self
@@ -8,7 +8,9 @@ import grpc
 from numpy.typing import DTypeLike
 
 from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
+from lodserve._frames import FrameResult, Inputs, Ledger, checked_frames
 from lodserve._messages import Result, decode_reply, encode_request
+from lodserve._stream import Stream
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import LodserveError, UnavailableError
 from lodserve_proto.tensor import Input
@@ -43,6 +45,32 @@ class Client(BaseClient):
         """
         request = encode_request(name, inputs, attrs, outputs, self._shared)
         return decode_reply(self._call(self._run, request, timeout))
+
+    def stream(
+        self,
+        name: str,
+        frames: Iterable[Inputs],
+        attrs: Mapping[str, object] | None = None,
+        *,
+        latest: bool = False,
+        outputs: Sequence[str] | None = None,
+        timeout: float | Default | None = Default.TIMEOUT,
+    ) -> Generator[FrameResult, None, None]:
+        """Runs a target on each of `frames`, several at a time, and yields one result for each.
+
+        Results come in order, and a frame that fails does not end the stream. With `latest`, a
+        frame that still waits when a newer one comes is dropped. `timeout` limits each frame, not
+        the stream. `frames` is read on another thread.
+        """
+        seconds = self._call_options(timeout)["timeout"]
+        ledger = Ledger(name, attrs, outputs, seconds, self._shared, latest=latest)
+        stream = Stream(ledger, iter(checked_frames(name, frames, Iterable)))
+        try:
+            yield from stream.results(self._run_stream)
+        except grpc.RpcError as error:
+            if error is ledger.source_error:
+                raise
+            raise self._translate(error) from error
 
     @contextmanager
     def shared_array(

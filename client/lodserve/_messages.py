@@ -10,7 +10,7 @@ from lodserve_proto.dtypes import TEXT, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.payload import pack_text
 from lodserve_proto.tensor import Input, Tensor, Tensors, as_tensors
-from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse
+from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse, RunStreamResponse
 from lodserve_proto.wording import unknown_name
 
 
@@ -29,12 +29,13 @@ def encode_request(
     attrs: Mapping[str, object] | None,
     outputs: Sequence[str] | None,
     shared: SharedArrays | None = None,
+    more_fields: bytes = b"",
 ) -> bytes:
     try:
         header = RunRequest(target=name, outputs=[outputs] if isinstance(outputs, str) else outputs)
         for key, value in as_attributes(attrs).items():
             header.attrs[key].CopyFrom(codec.encode_attribute(value))
-        return _join(header.SerializeToString(), as_tensors(inputs), shared)
+        return _join(header.SerializeToString() + more_fields, as_tensors(inputs), shared)
     except InvalidArgumentError as error:
         raise error.within(name) from None
     except (TypeError, UnicodeEncodeError) as error:
@@ -45,8 +46,14 @@ def encode_request(
 
 def decode_reply(reply: bytes) -> Result:
     message, payloads = codec.parse_in_place(RunResponse, reply, codec.OUTPUTS_FIELD)
+    return fill_result(Result(), message, payloads)
+
+
+def fill_result(
+    result: Result, message: RunResponse | RunStreamResponse, payloads: Mapping[int, memoryview]
+) -> Result:
     outputs: Any = codec.decode_tensors(message.outputs, payloads)  # No output is a list.
-    result = Result(outputs)
+    result.update(outputs)
     spent = message.timings
     result.timings = codec.Timings(
         spent.decode_seconds, spent.queue_seconds, spent.compute_seconds, spent.encode_seconds

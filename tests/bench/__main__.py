@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import batching, detect, kernel_table, peers, round_trip, shared_memory
+from bench import batching, detect, kernel_table, peers, round_trip, shared_memory, streams
 from bench.row import COPY, OURS
 from lodserve_kernels import isa
 
@@ -58,7 +58,10 @@ def main(patterns, isa_name, rounds, json_file):
     if wanted(shared_memory.NAME):
         report["shared_memory"] = shared_memory.measure(rounds)
         print("\n" + shared_memory.summary(report["shared_memory"]))
-    if not (kernels or photos or loads or "batching" in report or "shared_memory" in report):
+    if streamed := streams.measure(wanted, math.ceil(rounds / 3)):
+        report["streams"] = streamed
+        print("\n" + streams.summary(streamed))
+    if not (kernels or photos or loads or streamed or {"batching", "shared_memory"} & set(report)):
         raise click.UsageError(f"no row matches {' or '.join(patterns)}")
     if json_file:
         json.dump(report, json_file, indent=2)

@@ -92,6 +92,16 @@ def test_the_async_client_mirrors_the_client(server):
     np.testing.assert_allclose(asyncio.run(main())["Out"], SOFTMAX, rtol=1e-6)
     for name in filter(lambda name: not name.startswith("_"), dir(Client)):
         ours, theirs = (inspect.signature(getattr(kind, name)) for kind in (Client, AsyncClient))
+        if name == "stream":  # Only AsyncClient takes async iterables.
+            ours, theirs = (
+                signature.replace(
+                    parameters=[
+                        parameter.replace(annotation=None) if key == "frames" else parameter
+                        for key, parameter in signature.parameters.items()
+                    ]
+                )
+                for signature in (ours, theirs)
+            )
         assert ours.parameters == theirs.parameters
 
 

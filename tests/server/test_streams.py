@@ -1,5 +1,6 @@
 """RunStream on the wire, as a generated client sees it."""
 
+import os
 import queue
 import time
 
@@ -112,7 +113,14 @@ def test_a_stream_is_read_only_so_far_ahead(server, stream, size, most):
 
 
 def test_latest_drops_waiting_frames_and_a_stop_answers_the_rest():
-    flags = ["--cores", "0", "--max-queue", 0, "--grace", 10 * PATIENCE_SECONDS]
+    flags = [
+        "--cores",
+        min(os.sched_getaffinity(0)),
+        "--max-queue",
+        0,
+        "--grace",
+        10 * PATIENCE_SECONDS,
+    ]
     with (
         Server(*flags) as server,
         grpc.insecure_channel(server.address) as channel,

@@ -128,7 +128,11 @@ class Wire(NamedTuple):
         return message
 
     async def write(self, message: bytes) -> None:
-        await self.context.write(message)
+        try:
+            await self.context.write(message)
+        except grpc.aio.InternalError:
+            # The caller has gone. Under its own name, gRPC would log it with a traceback.
+            raise asyncio.CancelledError from None
         self.counts.sent += 1
 
 
@@ -161,8 +165,7 @@ async def _finish(stream: Awaitable[None], context: Context, counts: RpcCounts) 
 
 
 def _code_of(error: BaseException, context: Context) -> str:
-    # The second is how a write fails when the caller has gone.
-    if isinstance(error, asyncio.CancelledError | grpc.aio.InternalError):
+    if isinstance(error, asyncio.CancelledError):
         return abandonment(context.time_remaining()).code
     return error.code if isinstance(error, LodserveError) else "UNKNOWN"
 
