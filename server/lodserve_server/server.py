@@ -32,7 +32,6 @@ from lodserve_server.services.inference import InferenceService
 from lodserve_server.services.oip.service import OipService
 from lodserve_server.services.reflection import ReflectionService
 from lodserve_server.services.rpc import add_service
-from lodserve_server.services.shared_memory import SharedMemoryCalls
 from lodserve_server.settings import MIB, Settings
 
 log = logging.getLogger(__name__)
@@ -155,7 +154,6 @@ def _grpc_server(
     reflection = ReflectionService([inference.name, health.name], {oip.name: oip.declaration})
     for service in (inference, oip, health, reflection):
         add_service(server, service.name, service.methods(), rpcs)
-    add_service(server, oip.name, SharedMemoryCalls(path.regions).methods(), rpcs)
     return server
 
 

@@ -15,7 +15,7 @@ import pytest
 import lodserve
 import lodserve_kernels
 from lodserve import AsyncClient, Client, InvalidArgumentError, NotFoundError, Tensor
-from lodserve._messages import decode_reply, encode_request
+from lodserve._messages import decode_reply
 from lodserve_proto.oip import oip_pb2
 from lodserve_proto.v1.inference_pb2 import RunRequest
 from lodserve_server.ports import listen_unix
@@ -123,13 +123,34 @@ def test_an_array_and_its_views_go_by_reference(local, sharing, client):
 
 def test_the_async_client_shares_over_loopback(sharing):
     async def main():
-        async with AsyncClient(sharing.address) as client, client.shared_array(2, "f4") as x:
+        async with AsyncClient(sharing.address) as client, client.shared_array(4096, "f4") as x:
             x[:] = 7
-            assert b"lodserve-" in encode_request("softmax", {"X": x}, None, None, client._shared)
-            return await client.run("softmax", {"X": x})
+            streamed = [result async for result in client.stream("softmax", [{"X": x}])]
+            return *streamed, await client.run("softmax", {"X": x})
 
+    before = sharing.metric("lodserve_received_bytes_total")
     for _ in range(4):  # More than the limit of regions.
-        assert asyncio.run(main())["Out"].data.tolist() == [0.5, 0.5]
+        assert [set(each["Out"].data) for each in asyncio.run(main())] == [{1 / 4096}] * 2
+    assert sharing.metric("lodserve_received_bytes_total") - before < 4096
+
+
+def test_a_stream_names_its_frames(local, sharing):
+    before = sharing.metric("lodserve_received_bytes_total")
+    with local.shared_array((2, 10_000), np.int32) as ring:
+        free = threading.Semaphore(len(ring))
+
+        def frames():
+            for turn in range(10):
+                free.acquire()
+                ring[turn % 2] = turn
+                yield {"X": ring[turn % 2]}
+
+        seen = []
+        for result in local.stream("crop", frames(), {"offsets": [9999], "shape": [1]}):
+            seen += result["Out"].data.tolist()
+            free.release()
+    assert seen == list(range(10))
+    assert sharing.metric("lodserve_received_bytes_total") - before < 10_000
 
 
 def test_a_repeated_request_reads_the_region_anew(local):

@@ -9,9 +9,11 @@ from lodserve_proto.oip import oip_pb2 as pb
 from lodserve_proto.payload import from_raw, pack_text
 from lodserve_server.catalog import Catalog
 from lodserve_server.preparation import Preparation
+from lodserve_server.regions import RegionAccess, Regions
 from lodserve_server.repeats import Repeats
 from lodserve_server.services.oip.conventions import DATATYPES
 from lodserve_server.services.oip.exchange import InferExchange, StreamInferExchange
+from lodserve_server.settings import Settings
 from support.server import Server
 
 SERVICE = "/inference.GRPCInferenceService/"
@@ -100,15 +102,16 @@ def test_repeated_requests_get_their_own_answers(server, rows):
 def test_data_is_read_and_written_in_place_and_the_call_is_learned(kind):
     catalog = Catalog()
     repeats = Repeats(catalog)
+    shared = RegionAccess(Regions(Settings()), str)
     message = request("softmax", {"X": np.ones((5000, 8), np.float32)}).SerializeToString()
     for _ in range(2):
-        exchange = kind(message, catalog, 1 << 20)
+        exchange = kind(message, catalog, 1 << 20, shared)
         call = Preparation(catalog.find(exchange.target_name()), exchange, 1 << 20)
         repeats.learn(call)
     assert np.shares_memory(call.inputs["X"].data, np.frombuffer(message, np.uint8))
     assert np.shares_memory(call.args[0], np.frombuffer(exchange.reply.message, np.uint8))
     assert call.args[0].ctypes.data % 16 == 0
-    assert repeats.find(kind(message, catalog, 1 << 20))
+    assert repeats.find(kind(message, catalog, 1 << 20, shared))
 
 
 CLASSES = {"name": "Out", "parameters": {"classification": {"int64_param": 1}}}

@@ -16,9 +16,11 @@ from lodserve_proto.oip.oip_pb2 import (
 )
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.catalog import Catalog
+from lodserve_server.regions import RegionAccess, Span
 from lodserve_server.reply import Layout, Reply
 from lodserve_server.services.oip import conventions
 from lodserve_server.services.oip.conventions import DATATYPES, Part, level_name, part_named
+from lodserve_server.services.oip.shared_memory import REGION, span_of
 
 _RAW_INPUTS = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUTS = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
@@ -32,7 +34,7 @@ _CONTENTS_FIELDS = {
     "FP64": "fp64_contents",
     "BYTES": "bytes_contents",
 }
-_UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
+_UNSUPPORTED_PARAMETERS = ("classification",)
 
 _Entry = TypeVar("_Entry")
 _Input: TypeAlias = ModelInferRequest.InferInputTensor
@@ -40,10 +42,13 @@ _Piece: TypeAlias = bytes | tuple[str, Output]
 
 
 class InferExchange:
-    def __init__(self, message: bytes, catalog: Catalog, max_reply_size: int) -> None:
+    def __init__(
+        self, message: bytes, catalog: Catalog, max_reply_size: int, shared: RegionAccess
+    ) -> None:
         self.message = message
         self._catalog = catalog
         self._max_reply_size = max_reply_size
+        self._shared = shared
         self._reserved = False
 
     def target_name(self) -> str:
@@ -64,9 +69,16 @@ class InferExchange:
                 raise error.within(name) from None
 
         self._wanted: dict[str, Part] = {}
+        self._spans: dict[str, Span] = {}
         for output in request.outputs:
             self._wanted[output.name] = part_named(output.name, signature.outputs, "output")
-            _refuse_unsupported(output.parameters)
+            try:
+                _refuse_unsupported(output.parameters)
+                if span := span_of(output.parameters):
+                    self._shared.check(span)
+                    self._spans[output.name] = span
+            except InvalidArgumentError as error:
+                raise error.within(output.name) from None
         return (
             conventions.join_inputs(arrays),
             conventions.attributes_of(request.parameters, signature),
@@ -74,6 +86,8 @@ class InferExchange:
         )
 
     def reserve(self, outputs: Mapping[str, Output]) -> Mapping[str, Array]:
+        if self._spans:
+            return {}
         self._reserved = True
         return self._lay_out(outputs, {})
 
@@ -82,10 +96,19 @@ class InferExchange:
             return
         specs = {name: Output.of(tensor) for name, tensor in outputs.items()}
         texts = {n: payload.pack_text(outputs[n].data) for n in specs if specs[n].dtype in TEXT}
+        for name in self._spans.keys() & outputs.keys():
+            data = outputs[name].data
+            self._write(name, texts[name] if name in texts else data.ravel().view("u1").data)
+        for name, tensor in outputs.items():
+            for depth, level in enumerate(tensor.lod):
+                if level_name(name, depth) in self._spans:
+                    self._write(level_name(name, depth), level.tobytes())
         for name, gap in self._lay_out(specs, texts).items():
             gap[...] = outputs[name].data
 
     def raw_inputs(self) -> Mapping[str, slice]:
+        if self._shared.used:
+            return {}
         return self._raw_entries(wire.detach_field(self.message, _RAW_INPUTS)[1])
 
     def seal(self, timings: codec.Timings) -> bytes:
@@ -93,7 +116,7 @@ class InferExchange:
 
     def _raw_entries(self, entries: Sequence[_Entry]) -> dict[str, _Entry]:
         """Pairs the entries of raw_input_contents with the names of their inputs."""
-        names = [t.name for t in self._request.inputs if "shared_memory_region" not in t.parameters]
+        names = [t.name for t in self._request.inputs if REGION not in t.parameters]
         if entries and len(entries) != len(names):
             raise InvalidArgumentError(
                 f"raw_input_contents has {len(entries)} entries, but must have one for each "
@@ -105,11 +128,21 @@ class InferExchange:
         _refuse_unsupported(tensor.parameters)
         dtype = conventions.dtype_of(tensor.datatype, part.slot)
         shape = payload.checked_shape(tensor.shape)
+        if span := span_of(tensor.parameters):
+            if tensor.contents.ListFields():
+                raise InvalidArgumentError(f"both {REGION} and contents are set; use one")
+            raw = self._shared.read(span)
         if raw is None:
             return _from_contents(tensor.contents, dtype, shape)
         if tensor.contents.ListFields():
             raise InvalidArgumentError("both raw_input_contents and contents are set; use one")
         return payload.from_raw(raw, dtype, shape)
+
+    def _write(self, name: str, data: bytes | memoryview) -> None:
+        try:
+            self._shared.write(self._spans[name], data)
+        except InvalidArgumentError as error:
+            raise error.within(name) from None
 
     def _lay_out(
         self, outputs: Mapping[str, Output], texts: Mapping[str, bytes]
@@ -144,6 +177,8 @@ class InferExchange:
     ) -> list[_Piece]:
         """Lists a tensor, and returns its entry of raw_output_contents: `data`, or else a gap."""
         response.outputs.add(name=name, datatype=DATATYPES[output.dtype], shape=output.shape)
+        if name in self._spans:
+            return [b""]  # Clients find an entry by its output's index.
         return [(name, output) if data is None else data]
 
     def _response(self) -> ModelInferResponse:

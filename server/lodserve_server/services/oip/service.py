@@ -10,8 +10,9 @@ from lodserve_proto.errors import LodserveError
 from lodserve_proto.oip import oip_pb2 as pb
 from lodserve_server import version
 from lodserve_server.pipelines.watcher import PipelineState
+from lodserve_server.regions import RegionAccess
 from lodserve_server.request_path import RequestPath
-from lodserve_server.services.oip import models
+from lodserve_server.services.oip import models, shared_memory
 from lodserve_server.services.oip.conventions import VERSION, check_version
 from lodserve_server.services.oip.exchange import InferExchange, StreamInferExchange
 from lodserve_server.services.rpc import Context, Method, query, unary
@@ -47,6 +48,7 @@ class OipService:
             "ModelConfig": query(pb.ModelConfigRequest, self._model_config),
             "ModelStatistics": query(pb.ModelStatisticsRequest, self._model_statistics),
             "RepositoryIndex": query(pb.RepositoryIndexRequest, self._repository_index),
+            **shared_memory.SharedMemoryCalls(self._path.regions).methods(),
         }
 
     def _infer(self, request: bytes, context: Context) -> Awaitable[bytes]:
@@ -57,7 +59,8 @@ class OipService:
         return Frame(self._exchange(StreamInferExchange, request, context))
 
     def _exchange(self, kind: type[_Exchange], request: bytes, context: Context) -> _Exchange:
-        return kind(request, self._path.catalog, self._path.settings.max_message_size)
+        shared = RegionAccess(self._path.regions, context.peer)
+        return kind(request, self._path.catalog, self._path.settings.max_message_size, shared)
 
     def _server_ready(self, request: pb.ServerReadyRequest) -> pb.ServerReadyResponse:
         return pb.ServerReadyResponse(ready=not self._stopping.is_set())
@@ -70,8 +73,9 @@ class OipService:
         return pb.ModelReadyResponse(ready=not self._stopping.is_set())
 
     def _server_metadata(self, request: pb.ServerMetadataRequest) -> pb.ServerMetadataResponse:
+        optional = [shared_memory.EXTENSION] if self._path.settings.shared_memory else []
         return pb.ServerMetadataResponse(
-            name="lodserve", version=self._version, extensions=_EXTENSIONS
+            name="lodserve", version=self._version, extensions=[*_EXTENSIONS, *optional]
         )
 
     def _model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:

@@ -1,16 +1,42 @@
-"""The calls of the Open Inference Protocol that keep the regions of shared memory."""
+"""Triton's extension for system shared memory: its calls, and the parameters of a tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from google.protobuf.message import Message
 
 from lodserve_proto import codec
+from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.oip import oip_pb2 as pb
-from lodserve_server.regions import Regions
-from lodserve_server.services.rpc import Context, Method, unary
+from lodserve_server.regions import Regions, Span
+from lodserve_server.services.rpc import Context, Method, query, unary
+
+EXTENSION = "system_shared_memory"
+REGION = "shared_memory_region"
+
+_OFFSET = "shared_memory_offset"
+_SIZE = "shared_memory_byte_size"
 
 _Request = TypeVar("_Request", bound=Message)
+
+
+def span_of(parameters: Mapping[str, pb.InferParameter]) -> Span | None:
+    """Where a tensor lies, if it is in shared memory."""
+    if REGION not in parameters:
+        if _SIZE in parameters or _OFFSET in parameters:
+            raise InvalidArgumentError(f"{_SIZE} and {_OFFSET} need the parameter {REGION}")
+        return None
+    if not parameters[REGION].HasField("string_param"):
+        raise InvalidArgumentError(f"the parameter {REGION} must be a string")
+    offset = _integer(parameters, _OFFSET) if _OFFSET in parameters else 0
+    return Span(parameters[REGION].string_param, offset, _integer(parameters, _SIZE))
+
+
+def _integer(parameters: Mapping[str, pb.InferParameter], name: str) -> int:
+    given = parameters.get(name)
+    if given is None or not (given.HasField("int64_param") or given.HasField("uint64_param")):
+        raise InvalidArgumentError(f"{REGION} needs an integer as the parameter {name}")
+    return given.int64_param or given.uint64_param
 
 
 class SharedMemoryCalls:
@@ -27,6 +53,10 @@ class SharedMemoryCalls:
             ),
             "SystemSharedMemoryUnregister": self._local(
                 pb.SystemSharedMemoryUnregisterRequest, self._unregister
+            ),
+            "CudaSharedMemoryUnregister": query(
+                pb.CudaSharedMemoryUnregisterRequest,
+                lambda _: pb.CudaSharedMemoryUnregisterResponse(),
             ),
         }
 
