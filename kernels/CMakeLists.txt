@@ -22,6 +22,10 @@ endif()
 
 if(LODSERVE_SANITIZE)
   add_compile_options(-fsanitize=${LODSERVE_SANITIZE} -fno-sanitize-recover=all -g1)
+  # These checks make the inlined vector code several times slower to compile. AddressSanitizer
+  # still checks every access, through a call.
+  add_compile_options(-fno-sanitize=null,object-size,pointer-overflow,vptr
+    -fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0)
   add_link_options(-fsanitize=${LODSERVE_SANITIZE})
 endif()
 

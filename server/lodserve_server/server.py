@@ -4,7 +4,9 @@ import asyncio
 import ctypes
 import gc
 import logging
+import os
 import signal
+import threading
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, closing
 
@@ -36,6 +38,8 @@ from lodserve_server.settings import MIB, Settings
 
 log = logging.getLogger(__name__)
 
+_CLEAN_UP_SECONDS = 1.5
+
 
 def run_server(settings: Settings) -> None:
     """Serves until SIGTERM or SIGINT."""
@@ -46,7 +50,7 @@ def run_server(settings: Settings) -> None:
 async def _serve(settings: Settings) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        asyncio.get_running_loop().add_signal_handler(number, _begin_stop, stopping, settings.grace)
 
     async with AsyncExitStack() as stack:
         core_plan = plan_cores(settings.cores)
@@ -85,6 +89,19 @@ async def _serve(settings: Settings) -> None:
         await stopping.wait()
         log.info("stopping", extra=fields(in_flight=path.admission.in_flight))
         await server.stop(settings.grace)
+
+
+def _begin_stop(stopping: asyncio.Event, grace: float) -> None:
+    """Nothing can interrupt a Python step or a model's loading, so a timer bounds the stop."""
+
+    def give_up() -> None:
+        log.error("exiting while a pipeline is still at work")
+        os._exit(0)
+
+    stopping.set()
+    timer = threading.Timer(min(grace + _CLEAN_UP_SECONDS, threading.TIMEOUT_MAX), give_up)
+    timer.daemon = True
+    timer.start()
 
 
 async def _load_pipelines(

@@ -244,3 +244,19 @@ def test_a_pipeline_wins_over_an_operator_with_a_warning(server, client, root):
     wait_until(lambda: "hides the operator" in server.output())
     shutil.rmtree(root / "softmax")
     wait_until(lambda: "Out" in client.run(*call))
+
+
+def test_a_python_step_that_never_returns_does_not_hold_the_stop(tmp_path):
+    text = (
+        'inputs.X = "float32"\nsteps.s = { python = "s.py:f", inputs.x = "X" }\noutputs.Out = "s"'
+    )
+    step = "import time\ndef f(x):\n    time.sleep(float(x.data[0]))\n    return x"
+    write_pipeline(tmp_path / "stuck", text, s_py=step)
+    with (
+        Server("--pipelines", tmp_path, "--grace", 0) as server,
+        ThreadPoolExecutor() as threads,
+        Client(server.address) as client,
+    ):
+        threads.submit(client.run, "stuck", {"X": [3600]})
+        wait_until(lambda: (now := client.status()).in_flight and not now.queue_depth)
+        assert server.stop() == 0
