@@ -27,7 +27,8 @@ def test_every_flag_of_the_server_is_documented():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_relative_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", prose):
         assert (page.parent / link).exists(), link
 
 
