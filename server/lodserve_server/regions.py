@@ -10,9 +10,12 @@ import ipaddress
 import os
 import stat
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import unquote
+
+import numpy as np
 
 from lodserve_proto import errors
 from lodserve_proto.errors import InvalidArgumentError
@@ -21,6 +24,10 @@ from lodserve_server.settings import Settings
 
 _FOLDER = "/dev/shm"
 _LONGEST_NAME = 255
+_SMALLEST_SHARED_COPY = 1 << 20
+
+# Not a pool job, which could wait behind a model while the event loop waits for it.
+_copier = ThreadPoolExecutor(1, "lodserve-copy")
 
 
 class Span(NamedTuple):
@@ -164,10 +171,10 @@ class RegionAccess:
         descriptor, position = self.check(span)
         self._read += span.size
         self._check_total("inputs", self._read)
-        data = os.pread(descriptor, span.size, position)
-        if len(data) < span.size:
+        data = np.empty(span.size, np.uint8).data
+        if _copy_from(descriptor, position, data) < span.size:
             raise _shrunk(span)
-        return memoryview(data)
+        return data.toreadonly()
 
     def write(self, span: Span, data: bytes | memoryview) -> None:
         """`data` is a flat run of bytes, which need not fill the span."""
@@ -235,3 +242,12 @@ def _shrunk(span: Span) -> InvalidArgumentError:
         f"region {shown(span.region)} has shrunk: "
         f"its file no longer holds {span.size} bytes at offset {span.offset}"
     )
+
+
+def _copy_from(descriptor: int, position: int, data: memoryview) -> int:
+    """Returns the bytes read. One core cannot fill the memory bus, so two share a large copy."""
+    if len(data) < _SMALLEST_SHARED_COPY:
+        return os.preadv(descriptor, [data], position)
+    half = len(data) // 2
+    second = _copier.submit(os.preadv, descriptor, [data[half:]], position + half)
+    return os.preadv(descriptor, [data[:half]], position) + second.result()

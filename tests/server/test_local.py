@@ -276,3 +276,10 @@ def test_only_local_peers_may_use_a_region(file):
         with pytest.raises(lodserve.UnauthenticatedError):
             RegionAccess(regions, peer.__str__).write(span, bytes(4))
     regions.unregister("")
+
+
+def test_a_large_array_arrives_whole(local):
+    with local.shared_array((1 << 20) + 1, np.uint8) as shared:
+        shared[:] = np.random.default_rng(0).integers(0, 256, shared.shape)
+        out = local.run("crop", {"X": shared}, {"offsets": [0], "shape": [-1]})
+        np.testing.assert_array_equal(out["Out"].data, shared)
