@@ -5,6 +5,7 @@ import pytest
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.cores.cgroup import controller_folders, cpu_quota
 from lodserve_server.cores.plan import Core, format_cpus, plan_cores
+from support.board import V2_MOUNT, make_cgroups, v1_mount, write
 
 # (capacity, MHz) of each CPU.
 BOARDS = {
@@ -20,13 +21,6 @@ BOARDS = {
     "virtual machine": [(None, None)] * 2,
 }
 CPUS = "sys/devices/system/cpu"
-V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
-
-
-def write(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{text}\n")
 
 
 def make_board(root, name):
@@ -36,15 +30,6 @@ def make_board(root, name):
         if mhz:
             write(root, {f"{CPUS}/cpu{cpu}/cpufreq/cpuinfo_max_freq": mhz * 1000})
     return range(len(BOARDS[name]))
-
-
-def make_cgroups(root, memberships, mounts, files):
-    write(root / "proc/self", {"cgroup": "\n".join(memberships), "mountinfo": "\n".join(mounts)})
-    write(root / "sys/fs/cgroup", files)
-
-
-def v1_mount(controllers, group="/"):
-    return f"37 36 0:33 {group} /sys/fs/cgroup/{controllers} rw - cgroup cgroup rw,{controllers}"
 
 
 def v1_quota(folder, quota):
