@@ -30,7 +30,7 @@ class Exchange(Protocol):
         """Offers buffers inside the reply. Skipped if the outputs' sizes depend on the data."""
 
     def encode(self, outputs: Mapping[str, Tensor]) -> None:
-        """Skipped if `reserve` took every output."""
+        """Skipped if `reserve` gave buffers."""
 
     def raw_inputs(self) -> Mapping[str, slice]:
         """Where each input's raw data lies in `message`. With none, the call is never repeated."""

@@ -22,6 +22,7 @@ class Preparation:
         self.checked_at = perf_counter()
 
         reserved = {} if plan.finish else exchange.reserve(_select(plan.outputs, self._wanted))
+        self._reply_is_laid_out = bool(reserved)
         self.fills_reply = 0 < len(reserved) == len(plan.outputs)
         self._buffers = [
             reserved[name] if name in reserved else output.allocate()
@@ -31,7 +32,7 @@ class Preparation:
 
     def encode(self) -> None:
         """Once the job has run."""
-        if not self.fills_reply:
+        if not self._reply_is_laid_out:
             self.exchange.encode(_select(self.plan.results(self._buffers), self._wanted))
 
 

@@ -21,7 +21,6 @@ class RunExchange:
         self.message = message
         self._max_reply_size = max_reply_size
         self._shared = shared
-        self._reserved = False
 
     def target_name(self) -> str:
         self._request, self._payloads = codec.parse_in_place(
@@ -37,12 +36,9 @@ class RunExchange:
     def reserve(self, outputs: Mapping[str, Output]) -> Mapping[str, Array]:
         if self._request.value_lists:
             return {}
-        self._reserved = True
         return self._lay_out(outputs, {})
 
     def encode(self, outputs: Mapping[str, Tensor]) -> None:
-        if self._reserved:
-            return
         if self._request.value_lists:
             tensors = [codec.encode_as_values(name, tensor) for name, tensor in outputs.items()]
             message = RunResponse(outputs=tensors).SerializeToString()

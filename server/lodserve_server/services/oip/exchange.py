@@ -49,7 +49,6 @@ class InferExchange:
         self._catalog = catalog
         self._max_reply_size = max_reply_size
         self._shared = shared
-        self._reserved = False
 
     def target_name(self) -> str:
         self._request, self._raw = _parse_in_place(self.message)
@@ -88,12 +87,9 @@ class InferExchange:
     def reserve(self, outputs: Mapping[str, Output]) -> Mapping[str, Array]:
         if self._spans:
             return {}
-        self._reserved = True
         return self._lay_out(outputs, {})
 
     def encode(self, outputs: Mapping[str, Tensor]) -> None:
-        if self._reserved:
-            return
         specs = {name: Output.of(tensor) for name, tensor in outputs.items()}
         texts = {n: payload.pack_text(outputs[n].data) for n in specs if specs[n].dtype in TEXT}
         for name in self._spans.keys() & outputs.keys():
