@@ -33,7 +33,7 @@ from lodserve_server.services.health import HealthService
 from lodserve_server.services.inference import InferenceService
 from lodserve_server.services.oip.service import OipService
 from lodserve_server.services.reflection import ReflectionService
-from lodserve_server.services.rpc import add_service
+from lodserve_server.services.router import add_service
 from lodserve_server.settings import MIB, Settings
 
 log = logging.getLogger(__name__)

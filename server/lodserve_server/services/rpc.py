@@ -1,7 +1,7 @@
-"""How every service is registered, how its calls are counted, and how an error leaves it."""
+"""How the calls of every service are counted, and how an error leaves it."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from lodserve_proto import codec
 from lodserve_proto.errors import REASON_KEY, LodserveError, OverloadedError
-from lodserve_server.metrics.rpcs import RpcCollector, RpcCounts
+from lodserve_server.metrics.rpcs import RpcCounts
 from lodserve_server.request_path import abandonment
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
@@ -23,28 +23,6 @@ _Request = TypeVar("_Request", bound=Message)
 class Method(NamedTuple):
     handler: _Handler
     counts: RpcCounts
-
-
-class _Router(grpc.GenericRpcHandler):
-    """gRPC asks it as soon as headers arrive, so it also sees calls that reach no handler."""
-
-    def __init__(self, methods: Mapping[str, Method]) -> None:
-        self._methods = methods
-
-    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "_Handler | None":
-        method = self._methods.get(handler_call_details.method)
-        if method is None:
-            return None
-        method.counts.started += 1
-        return method.handler
-
-
-def add_service(
-    server: grpc.aio.Server, name: str, methods: Mapping[str, Method], collector: RpcCollector
-) -> None:
-    collector.methods |= {(name, key): method.counts for key, method in methods.items()}
-    paths = {f"/{name}/{key}": method for key, method in methods.items()}
-    server.add_generic_rpc_handlers([_Router(paths)])
 
 
 def unary(method: Callable[[bytes, Context], Awaitable[bytes]]) -> Method:
