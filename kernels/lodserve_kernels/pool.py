@@ -10,13 +10,14 @@ from lodserve_kernels._native import Job, WorkerStatus
 class Pool:
     """One worker for each (cpu, class) in `cores`, class 0 being the fastest.
 
-    Create, use and close it on one running event loop. `workers` and `queue_depth` may be read
-    from any thread.
+    Create, use and close it on one running event loop. `size` (the current number of workers),
+    `workers` and `queue_depth` may be read from any thread.
     """
 
     def __init__(self, cores: Sequence[tuple[int, int]], *, pin: bool) -> None:
         isa.current()
         self._native = _native.Pool(cores, pin)
+        self.size = len(cores)
         self._waiting: dict[Job, asyncio.Future[None]] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._native.finished_fd(), self._collect)
