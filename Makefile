@@ -24,6 +24,10 @@ test-arm: $(VENV)/.group-build ## Test the aarch64 wheel under qemu; pytest's fl
 test-sanitize: build $(VENV)/.group-test ## Test the kernels under AddressSanitizer and UBSan
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
+.PHONY: test-threads
+test-threads: ## Stress the pool under ThreadSanitizer; ARGS are the seconds and a seed
+	.ci/$@ $(ARGS)
+
 check-proto: build/generator/.ready ## Lint the protocol and check its generated code
 	VENV=$(VENV) .ci/$@
 
@@ -55,12 +59,12 @@ lint: build $(VENV)/.group-lint ## Check format, types and imports
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES) tests/native/*.cpp
 
 format: $(VENV)/.group-lint ## Reformat Python and C++
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
-	@$(BIN)/clang-format -i $(CXX_SOURCES)
+	@$(BIN)/clang-format -i $(CXX_SOURCES) tests/native/*.cpp
 
 # The generator needs an older protobuf than the server may, so it lives apart.
 generate: build/generator/.ready ## Regenerate the protobuf code

@@ -23,12 +23,21 @@ class Pool:
         self._loop.add_reader(self._native.finished_fd(), self._collect)
 
     async def run(
-        self, work: str | Callable[..., object], args: tuple[object, ...], timeout: float | None
+        self,
+        work: str | Callable[..., object],
+        args: tuple[object, ...],
+        timeout: float | None,
+        target: str = "",
     ) -> Job:
         """Runs a kernel, given by name, or a callable. Cancelling the wait cancels the job."""
-        job = Job(work, args, timeout)
-        self._native.submit(job)
+        job = Job(work, args, timeout, target)
+        # Before the job is under way, as this can run out of memory.
         finished = self._waiting[job] = self._loop.create_future()
+        try:
+            self._native.submit(job)
+        except BaseException:
+            del self._waiting[job]
+            raise
         try:
             await finished
         except asyncio.CancelledError:
@@ -36,6 +45,13 @@ class Pool:
             raise
         job.raise_if_failed()
         return job
+
+    def replan(self, cores: Sequence[tuple[int, int]]) -> bool:
+        """Moves, adds and retires workers, losing no job. Returns whether any mask changed."""
+        try:
+            return self._native.replan(cores)
+        finally:
+            self.size = self._native.size()
 
     def workers(self) -> list[WorkerStatus]:
         return self._native.workers()
@@ -50,7 +66,7 @@ class Pool:
         self._collect()
 
     def _collect(self) -> None:
-        for job in self._native.collect():
+        while job := self._native.collect():
             finished = self._waiting.pop(job)
             if not finished.done():
                 finished.set_result(None)

@@ -22,7 +22,9 @@ double seconds(Clock::duration span) { return std::chrono::duration<double>(span
 // A kernel, given by name, or a Python callable.
 class PythonJob final : public Job {
  public:
-  PythonJob(nb::object work, nb::tuple args, std::optional<double> timeout) {
+  PythonJob(nb::object work, nb::tuple args, std::optional<double> timeout, nb::str name)
+      : name_(name) {
+    target = name_.c_str();
     if (nb::isinstance<nb::str>(work)) {
       kernel_.emplace(nb::borrow<nb::str>(work), args);
     } else {
@@ -49,6 +51,7 @@ class PythonJob final : public Job {
  private:
   std::optional<KernelCall> kernel_;
   nb::object callable_, args_;
+  nb::str name_;
 };
 
 // Holds a reference to each job for as long as a worker may touch it.
@@ -59,7 +62,8 @@ class PythonPool : public Pool {
 
   ~PythonPool() {
     close_without_gil();
-    collect_released();
+    while (!collect_released().is_none()) {
+    }
   }
 
   void submit_held(nb::handle_t<PythonJob> job) {
@@ -67,14 +71,16 @@ class PythonPool : public Pool {
     job.inc_ref();
   }
 
-  nb::list collect_released() {
-    nb::list jobs;
-    for (Job* job : collect()) {
-      nb::object object = nb::find(static_cast<PythonJob*>(job));
-      jobs.append(object);
-      object.dec_ref();
-    }
-    return jobs;
+  nb::object collect_released() {
+    Job* job = collect();
+    if (!job) return nb::none();
+    nb::object object = nb::find(static_cast<PythonJob*>(job));
+    object.dec_ref();
+    return object;
+  }
+
+  bool replan_pairs(const std::vector<std::pair<int, int>>& cores) {
+    return replan(as_cores(cores));
   }
 
   void close_without_gil() {
@@ -141,8 +147,8 @@ NB_MODULE(_native, module) {
   module.def("stop_if_cancelled", [] { Pool::current_context().stop_if_cancelled(); });
 
   nb::class_<PythonJob>(module, "Job")
-      .def(nb::init<nb::object, nb::tuple, std::optional<double>>(), "work"_a, "args"_a,
-           "timeout"_a.none())
+      .def(nb::init<nb::object, nb::tuple, std::optional<double>, nb::str>(), "work"_a, "args"_a,
+           "timeout"_a.none(), "target"_a)
       .def("raise_if_failed", &PythonJob::raise_if_failed)
       .def_prop_ro("queue_seconds",
                    [](const PythonJob& job) { return seconds(job.started - job.submitted); })
@@ -155,6 +161,7 @@ NB_MODULE(_native, module) {
       .def_ro("pinned", &WorkerStatus::pinned)
       .def_ro("pin_error", &WorkerStatus::pin_error)
       .def_ro("affinity", &WorkerStatus::affinity)
+      .def_ro("current_target", &WorkerStatus::current_target)
       .def_ro("jobs", &WorkerStatus::jobs)
       .def_prop_ro("cpu", [](const WorkerStatus& status) { return status.core.cpu; })
       .def_prop_ro("core_class", [](const WorkerStatus& status) { return status.core.core_class; })
@@ -164,6 +171,8 @@ NB_MODULE(_native, module) {
 
   nb::class_<PythonPool>(module, "Pool")
       .def(nb::init<const std::vector<std::pair<int, int>>&, bool>(), "cores"_a, "pin"_a)
+      .def("replan", &PythonPool::replan_pairs, "cores"_a)
+      .def("size", &PythonPool::size)
       .def("submit", &PythonPool::submit_held, "job"_a)
       .def("cancel", [](PythonPool& pool, PythonJob& job) { pool.cancel(job); })
       .def("collect", &PythonPool::collect_released)

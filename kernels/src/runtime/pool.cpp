@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <condition_variable>
-#include <future>
 #include <stdexcept>
 #include <thread>
 #include <utility>
@@ -45,19 +44,36 @@ struct Pool::Split {
 
 class Pool::Worker final : public Context {
  public:
-  Worker(Pool& pool, size_t index, Core core, bool pin) : pool_(pool) {
+  Worker(Pool& pool, size_t index) : pool_(pool) {
     status.name = "lodserve-w" + std::to_string(index);
+  }
+
+  // Returns whether its mask changed.
+  bool serve_on(Core core, std::unique_lock<std::mutex>& lock) {
+    if (!has_thread_) {
+      if (thread.joinable()) thread.join();
+      thread = std::thread([this] { live(); });
+      has_thread_ = true;
+      status.thread_id = 0;
+    }
+    if (std::exchange(retired, false)) ++pool_.size_;
     status.core = core;
-    std::promise<void> ready;
-    auto settled = ready.get_future();
-    thread = std::thread([this, pin, ready = std::move(ready)]() mutable {
-      settle(pin);
-      std::unique_lock lock(pool_.mutex_);
-      become_idle();  // Before the pool is in use, or its first job could go to a slow core.
-      ready.set_value();
-      serve(lock);
-    });
-    settled.wait();
+    const bool moved = settle();
+    // By then it is idle, or the pool's first job could go to a slow core.
+    started_.wait(lock, [&] { return status.thread_id != 0; });
+    return moved;
+  }
+
+  void retire() {
+    if (std::exchange(retired, true)) return;
+    --pool_.size_;
+    if (std::exchange(idle, false)) std::erase(pool_.idle_, this);
+    wake.notify_one();
+  }
+
+  // The job that it runs or helps with, if any.
+  const Job* current_job() const {
+    return busy_since == Clock::time_point{} ? nullptr : context_job_;
   }
 
   void run_parts(int64_t count, Part part, const void* state) override {
@@ -85,27 +101,44 @@ class Pool::Worker final : public Context {
   Job* job = nullptr;
   Split* offered = nullptr;
   bool idle = false;
+  bool retired = true;
   Clock::time_point busy_since{};
 
   std::condition_variable wake;
   std::thread thread;
 
  private:
-  // A thread inherits its creator's mask, so each worker pins itself.
-  void settle(bool pin) {
+  // The kernel may overwrite a mask when the cpuset changes, so it is read afresh.
+  bool settle() {
+    const pthread_t handle = thread.native_handle();
+    const std::vector<int> before = thread_affinity(handle), own{status.core.cpu};
+    const bool astray = pool_.pin_ && before != own;
+    status.pin_error = astray ? pin_thread(handle, status.core.cpu) : "";
+    status.affinity = astray ? thread_affinity(handle) : before;
+    status.pinned = pool_.pin_ && status.affinity == own;
+    if (pool_.pin_ && !status.pinned && status.pin_error.empty())
+      status.pin_error = "the mask did not hold";
+    return status.affinity != before;
+  }
+
+  void live() {
     worker_context = this;
+    // A thread's first exception allocates its state, and glibc aborts if that fails.
+    try {
+      throw Cancelled();
+    } catch (const Cancelled&) {
+    }
+    std::unique_lock lock(pool_.mutex_);
     pthread_setname_np(pthread_self(), status.name.c_str());
     status.thread_id = gettid();
-    if (pin) status.pin_error = pin_this_thread(status.core.cpu);
-    status.affinity = this_thread_affinity();
-    status.pinned = pin && status.affinity == std::vector{status.core.cpu};
-    if (pin && !status.pinned && status.pin_error.empty())
-      status.pin_error = "the mask did not hold";
+    started_.notify_one();
+    serve(lock);
+    has_thread_ = false;
   }
 
   void serve(std::unique_lock<std::mutex>& lock) {
     while (true) {
-      if (!job && !offered && !pool_.queue_.empty()) {
+      if (!job && !offered && !retired && !pool_.queue_.empty()) {
         job = pool_.queue_.front();
         pool_.queue_.pop_front();
       }
@@ -113,7 +146,7 @@ class Pool::Worker final : public Context {
         run_job(lock);
       } else if (offered) {
         help(*std::exchange(offered, nullptr), lock);
-      } else if (pool_.closed_) {
+      } else if (retired || pool_.closed_) {
         return;
       } else {
         become_idle();
@@ -123,7 +156,7 @@ class Pool::Worker final : public Context {
   }
 
   void become_idle() {
-    if (!std::exchange(idle, true)) pool_.idle_.push_back(this);
+    if (!retired && !std::exchange(idle, true)) pool_.idle_.push_back(this);
   }
 
   void run_job(std::unique_lock<std::mutex>& lock) {
@@ -153,9 +186,9 @@ class Pool::Worker final : public Context {
 
   std::vector<Worker*> recruit(Split& shared) {
     std::vector<Worker*> helpers;
-    const int64_t wanted = shared.count / kPartsPerWorker - 1;
+    const int64_t wanted = std::min<int64_t>(shared.count / kPartsPerWorker, pool_.size()) - 1;
     if (wanted <= 0) return helpers;
-    helpers.reserve(pool_.workers_.size());
+    helpers.reserve(wanted);
     {
       std::lock_guard lock(pool_.mutex_);
       // One class only: a part on a slow core would hold up the whole job.
@@ -195,19 +228,16 @@ class Pool::Worker final : public Context {
   }
 
   Pool& pool_;
+  bool has_thread_ = false;
+  std::condition_variable started_;
   Job* context_job_ = nullptr;  // The job that this worker runs or helps with.
 };
 
-Pool::Pool(const std::vector<Core>& cores, bool pin) {
-  if (cores.empty()) throw std::invalid_argument("a pool needs at least one core");
+Pool::Pool(const std::vector<Core>& cores, bool pin) : pin_(pin) {
   finished_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   if (finished_fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   try {
-    workers_.reserve(cores.size());
-    idle_.reserve(cores.size());
-    for (const Core& core : cores) {
-      workers_.push_back(std::make_unique<Worker>(*this, workers_.size(), core, pin));
-    }
+    replan(cores);
   } catch (...) {
     close();
     ::close(finished_fd_);
@@ -218,6 +248,25 @@ Pool::Pool(const std::vector<Core>& cores, bool pin) {
 Pool::~Pool() {
   close();
   ::close(finished_fd_);
+}
+
+bool Pool::replan(const std::vector<Core>& cores) {
+  if (cores.empty()) throw std::invalid_argument("a pool needs at least one core");
+  std::unique_lock lock(mutex_);
+  if (closed_) return false;
+  idle_.reserve(cores.size());  // So that becoming idle never allocates.
+  while (workers_.size() < cores.size()) {
+    workers_.push_back(std::make_unique<Worker>(*this, workers_.size()));
+  }
+  bool moved = false;
+  for (size_t index = 0; index < workers_.size(); ++index) {
+    if (index < cores.size()) {
+      moved |= workers_[index]->serve_on(cores[index], lock);
+    } else {
+      workers_[index]->retire();
+    }
+  }
+  return moved;
 }
 
 void Pool::submit(Job& job) {
@@ -242,11 +291,12 @@ void Pool::cancel(Job& job) {
   if (mark_finished(job)) signal_finished();
 }
 
-std::vector<Job*> Pool::collect() {
+Job* Pool::collect() {
+  std::lock_guard lock(mutex_);
+  if (first_finished_) return std::exchange(first_finished_, first_finished_->next_finished);
   eventfd_t ignored;
   eventfd_read(finished_fd_, &ignored);
-  std::lock_guard lock(mutex_);
-  return std::exchange(finished_, {});
+  return nullptr;
 }
 
 void Pool::close() {
@@ -259,7 +309,9 @@ void Pool::close() {
       worker->wake.notify_one();
     }
   }
-  for (auto& worker : workers_) worker->thread.join();
+  for (auto& worker : workers_) {
+    if (worker->thread.joinable()) worker->thread.join();
+  }
 }
 
 size_t Pool::queue_depth() {
@@ -271,8 +323,11 @@ std::vector<WorkerStatus> Pool::workers() {
   std::vector<WorkerStatus> statuses;
   std::lock_guard lock(mutex_);
   for (const auto& worker : workers_) {
+    const Job* job = worker->current_job();
+    if (worker->retired && !job) continue;
     WorkerStatus& status = statuses.emplace_back(worker->status);
-    if (worker->busy_since == Clock::time_point{}) continue;
+    if (!job) continue;
+    status.current_target = job->target;
     status.current_task = Clock::now() - worker->busy_since;
     status.busy += status.current_task;
   }
@@ -303,8 +358,10 @@ Pool::Worker* Pool::take_idle(int core_class) {
 // Returns whether the collector needs a signal.
 bool Pool::mark_finished(Job& job) {
   job.finished = Clock::now();
-  finished_.push_back(&job);
-  return finished_.size() == 1;
+  job.next_finished = nullptr;
+  (first_finished_ ? last_finished_->next_finished : first_finished_) = &job;
+  last_finished_ = &job;
+  return first_finished_ == &job;
 }
 
 void Pool::signal_finished() const { eventfd_write(finished_fd_, 1); }

@@ -25,11 +25,13 @@ struct Job {
   virtual ~Job() = default;
   virtual void run(Context& context) = 0;
 
+  const char* target = "";  // What it works for, to name in a worker's status.
   Clock::time_point deadline = Clock::time_point::max();
   std::atomic<bool> cancelled = false;
 
   Clock::time_point submitted, started, finished;
   std::exception_ptr error;
+  Job* next_finished = nullptr;  // A list of links, as finishing must work with no memory left.
 };
 
 struct Core {
@@ -39,7 +41,7 @@ struct Core {
 
 struct WorkerStatus {
   std::string name;
-  Core core;
+  Core core{};
   int thread_id = 0;
   bool pinned = false;
   std::string pin_error;
@@ -47,28 +49,35 @@ struct WorkerStatus {
   int64_t jobs = 0;
   Clock::duration busy{};
   Clock::duration current_task{};  // Zero when idle.
+  std::string current_target;
 };
 
 class Pool {
  public:
-  // Returns once every worker has pinned itself, or failed to.
+  // Returns once every worker is pinned, or could not be.
   Pool(const std::vector<Core>& cores, bool pin);
   ~Pool();
 
+  // Moves worker i to cores[i], starts those that are missing, and retires the rest after their
+  // jobs. Returns whether any mask had to change. Only the pool's owner calls this and close.
+  bool replan(const std::vector<Core>& cores);
+
+  // If it throws, the job was not accepted.
   void submit(Job& job);
 
   // Takes a waiting job off the queue, or asks a running one to stop. Either way it finishes.
   void cancel(Job& job);
 
-  // Readable while finished jobs wait to be collected.
+  // Readable from when a job finishes until collect has returned null.
   int finished_fd() const { return finished_fd_; }
-  std::vector<Job*> collect();
+  Job* collect();
 
   // Cancels every job and joins the workers.
   void close();
 
+  size_t size() const { return size_; }
   size_t queue_depth();
-  std::vector<WorkerStatus> workers();
+  std::vector<WorkerStatus> workers();  // Also the retired ones that are still at work.
 
   // The calling worker's context, or a plain one on any other thread.
   static Context& current_context();
@@ -83,11 +92,14 @@ class Pool {
 
   void signal_finished() const;
 
+  const bool pin_;
+  std::atomic<size_t> size_ = 0;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Worker>> workers_;
+  std::vector<std::unique_ptr<Worker>> workers_;  // A retired one stays, without its thread.
   std::vector<Worker*> idle_;  // The most recently busy, whose caches are warmest, comes last.
   std::deque<Job*> queue_;
-  std::vector<Job*> finished_;
+  Job* first_finished_ = nullptr;
+  Job* last_finished_ = nullptr;
   int finished_fd_;
   bool closed_ = false;
 };
