@@ -73,3 +73,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The pipeline {{ $labels.target }} does not load on {{ $labels.instance }}. See lodserve status."
+
+      - alert: LodserveWorkerStuck
+        expr: lodserve_worker_stuck == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.worker }} of {{ $labels.instance }} is stuck in one job. The log names the target."

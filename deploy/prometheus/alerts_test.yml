@@ -190,3 +190,18 @@ tests:
           - exp_labels: {instance: bad, target: detect, severity: warning}
             exp_annotations:
               summary: The pipeline detect does not load on bad. See lodserve status.
+
+  - interval: 1m
+    input_series:
+      - series: lodserve_worker_stuck{instance="bad", worker="lodserve-w1"}
+        values: 0x4 1x5
+      - series: lodserve_worker_stuck{instance="good", worker="lodserve-w1"}
+        values: 0x10
+    alert_rule_test:
+      - {alertname: LodserveWorkerStuck, eval_time: 4m, exp_alerts: []}
+      - alertname: LodserveWorkerStuck
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: bad, worker: lodserve-w1, severity: critical}
+            exp_annotations:
+              summary: lodserve-w1 of bad is stuck in one job. The log names the target.

@@ -56,7 +56,7 @@ class RequestPath:
                 job = await (
                     self.scheduler.run(work)
                     if isinstance(work, PipelineCall)
-                    else self.pool.run(work, args, deadline and deadline - submitted)
+                    else self.pool.run(work, args, deadline and deadline - submitted, stats.name)
                 )
                 resumed = perf_counter()
                 if call:

@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import AsyncExitStack, closing
 
 import grpc
@@ -18,7 +18,9 @@ from lodserve_kernels.pool import Pool
 from lodserve_server import version
 from lodserve_server.banner import banner
 from lodserve_server.catalog import Catalog
-from lodserve_server.cores.plan import CorePlan, plan_cores
+from lodserve_server.cores.keeper import CoreKeeper
+from lodserve_server.cores.plan import CorePlan
+from lodserve_server.liveness import Liveness
 from lodserve_server.logs import fields
 from lodserve_server.metrics.board import BoardCollector
 from lodserve_server.metrics.collector import ServerCollector
@@ -53,16 +55,20 @@ async def _serve(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, _begin_stop, stopping, settings.grace)
 
     async with AsyncExitStack() as stack:
-        core_plan = plan_cores(settings.cores)
-        pool = stack.enter_context(closing(_start_pool(core_plan, pin=not settings.no_pin)))
+        cores = stack.enter_context(closing(CoreKeeper(settings.cores, pin=not settings.no_pin)))
+        pool = cores.pool
         path = RequestPath(settings, Catalog(), pool)
 
-        pipelines = await _load_pipelines(path, core_plan, stack)
+        cores.listeners.append(lambda _: path.scheduler.follow_pool())
+        liveness = Liveness(pool, settings.stuck_after)
+        _run_beside(stack, cores.keep(), liveness.watch(), liveness.feed_systemd())
+
+        pipelines = await _load_pipelines(path, cores, stack)
 
         rpcs = RpcCollector()
-        inference = InferenceService(path, core_plan, pipelines, stopping)
-        oip = OipService(path, pipelines, stopping)
-        server = _grpc_server(path, inference, oip, stopping, rpcs)
+        inference = InferenceService(path, cores, pipelines, stopping)
+        oip = OipService(path, pipelines, stopping, liveness)
+        server = _grpc_server(path, inference, oip, stopping, liveness, rpcs)
         address = format_address(settings.host, listen(server, settings.host, settings.port))
         if settings.unix:
             stack.enter_context(listen_unix(server, settings.unix))
@@ -73,19 +79,21 @@ async def _serve(settings: Settings) -> None:
         if not settings.no_metrics:
             host = settings.metrics_host or settings.host
             collectors = [
-                ServerCollector(path, core_plan),
+                ServerCollector(path, cores, liveness),
                 PipelineCollector(pipelines, path.stats),
                 rpcs,
-                BoardCollector(pool.workers()),
+                BoardCollector(pool.workers),
             ]
             exporter = export_metrics(host, settings.metrics_port, collectors)
             metrics_address = format_address(host, stack.enter_context(exporter))
 
         gc.freeze()  # Full collections would otherwise walk every imported module, mid-call.
         if settings.log_format == "json":
-            _log_start(address, metrics_address, core_plan, pool, settings)
+            _log_start(address, metrics_address, cores.plan, pool, settings)
         else:
-            print(banner(address, metrics_address, core_plan, pool.workers(), settings), flush=True)
+            print(
+                banner(address, metrics_address, cores.plan, pool.workers(), settings), flush=True
+            )
         await stopping.wait()
         log.info("stopping", extra=fields(in_flight=path.admission.in_flight))
         await server.stop(settings.grace)
@@ -104,18 +112,24 @@ def _begin_stop(stopping: asyncio.Event, grace: float) -> None:
     timer.start()
 
 
+def _run_beside(stack: AsyncExitStack, *chores: Coroutine[None, None, None]) -> None:
+    for chore in chores:
+        stack.callback(asyncio.create_task(chore).cancel)
+
+
 async def _load_pipelines(
-    path: RequestPath, core_plan: CorePlan, stack: AsyncExitStack
+    path: RequestPath, cores: CoreKeeper, stack: AsyncExitStack
 ) -> Mapping[str, PipelineState]:
     """Returns a live view of their states, once they are warm."""
     settings = path.settings
     if settings.pipelines is None:
         return {}
-    resources = Resources.of(settings, core_plan)
-    watcher = Watcher(settings.pipelines, resources, path.catalog, path.scheduler)
+    watcher = Watcher(settings.pipelines, Resources.of(settings, cores.plan), path.catalog)
+    cores.listeners.append(lambda plan: watcher.grant(Resources.of(settings, plan)))
     await watcher.load_all()
+    _run_beside(stack, watcher.follow_grants())
     if settings.reload_interval:
-        stack.callback(asyncio.create_task(watcher.watch(settings.reload_interval)).cancel)
+        _run_beside(stack, watcher.watch(settings.reload_interval))
     return watcher.states
 
 
@@ -137,24 +151,12 @@ def _log_start(
     always.info("serving", extra=facts)
 
 
-def _start_pool(core_plan: CorePlan, *, pin: bool) -> Pool:
-    pool = Pool([(core.cpu, core.core_class) for core in core_plan.cores], pin=pin)
-    for worker in pool.workers():
-        if worker.pin_error:
-            log.warning(
-                "%s cannot be pinned to CPU %d (%s); it serves unpinned",
-                worker.name,
-                worker.cpu,
-                worker.pin_error,
-            )
-    return pool
-
-
 def _grpc_server(
     path: RequestPath,
     inference: InferenceService,
     oip: OipService,
     stopping: asyncio.Event,
+    liveness: Liveness,
     rpcs: RpcCollector,
 ) -> grpc.aio.Server:
     server = grpc.aio.server(
@@ -167,7 +169,7 @@ def _grpc_server(
             ("grpc.keepalive_permit_without_calls", 1),
         ]
     )
-    health = HealthService([inference.name, oip.name], stopping)
+    health = HealthService([inference.name, oip.name], stopping, liveness)
     reflection = ReflectionService([inference.name, health.name], {oip.name: oip.declaration})
     for service in (inference, oip, health, reflection):
         add_service(server, service.name, service.methods(), rpcs)

@@ -98,6 +98,12 @@ class Settings:
         type=click.FloatRange(0),
         metavar="SECONDS",
     )
+    stuck_after: float = _setting(
+        300.0,
+        "How long one job may hold a worker before health checks fail; 0 for ever.",
+        type=click.FloatRange(0, 86400),
+        metavar="SECONDS",
+    )
     log_format: str = _setting(
         "text", "The form of the log's lines.", type=click.Choice(["text", "json"], False)
     )

@@ -32,7 +32,7 @@ class Rig:
     def __init__(self, root, pool):
         self.catalog = Catalog()
         self.scheduler = Scheduler(pool, CallStats())
-        self.watcher = Watcher(root, RESOURCES, self.catalog, self.scheduler)
+        self.watcher = Watcher(root, RESOURCES, self.catalog)
 
     async def call(self, inputs, **attrs):
         call = self.catalog.find("mine").plan(as_tensors(inputs), attrs).work

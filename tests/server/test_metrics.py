@@ -122,7 +122,7 @@ def test_the_state_of_the_board_is_exported(hot):
 
 def test_what_the_system_lacks_has_no_series(tmp_path):
     worker = SimpleNamespace(name="lodserve-w0", cpu=0)
-    assert list(BoardCollector([worker], tmp_path).collect()) == []
+    assert list(BoardCollector(lambda: [worker], tmp_path).collect()) == []
 
 
 def test_the_reference_lists_exactly_the_exported_metrics_and_labels(hot):

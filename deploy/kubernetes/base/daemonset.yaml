@@ -61,6 +61,7 @@ spec:
           livenessProbe:
             grpc:
               port: 8001
+              service: liveness
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6

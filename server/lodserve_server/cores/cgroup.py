@@ -6,6 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from lodserve_server.cores.files import positive_int, read_text
 
+_QUOTA_FILES = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+
 
 def controller_folders(controller: str, root: Path = Path("/")) -> list[Path]:
     """The folder of this process's group, then those of its visible parents. Each may set a limit.
@@ -35,10 +37,16 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     return min(filter(None, map(_quota_in, controller_folders("cpu", root))), default=None)
 
 
+def quota_files(root: Path = Path("/")) -> list[Path]:
+    """The files that `cpu_quota` depends on."""
+    files = (folder / name for folder in controller_folders("cpu", root) for name in _QUOTA_FILES)
+    # In v2 a parent can enable the controller later, which makes cpu.max appear.
+    return [file for file in files if file.name == "cpu.max" or read_text(file)]
+
+
 def _quota_in(folder: Path) -> float | None:
-    words = read_text(folder / "cpu.max").split()
-    if len(words) != 2:
-        words = [read_text(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    both, *apart = (read_text(folder / name) for name in _QUOTA_FILES)
+    words = both.split() if len(both.split()) == 2 else apart
     quota, period = map(positive_int, words)
     return quota / period if quota and period else None
 

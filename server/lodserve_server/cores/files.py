@@ -6,7 +6,8 @@ from pathlib import Path
 def read_text(path: Path) -> str:
     """The file's stripped text, or an empty string if it cannot be read."""
     try:
-        return path.read_text(errors="surrogateescape").strip()
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return file.read().decode(errors="surrogateescape").strip()
     except OSError:
         return ""
 

@@ -27,11 +27,16 @@ class CorePlan:
 
 
 def plan_cores(
-    choice: str, *, root: Path = Path("/"), allowed: Collection[int] | None = None
+    choice: str,
+    *,
+    root: Path = Path("/"),
+    allowed: Collection[int] | None = None,
+    strict: bool = True,
 ) -> CorePlan:
     """Plans for auto, big, little, all or a list like 0-3,6, within the affinity mask.
 
-    A CPU quota caps the named choices. A list is taken as given.
+    A CPU quota caps the named choices. A list is taken as given, and unless `strict` it may name
+    CPUs that are gone.
     """
     usable = read_cores(os.sched_getaffinity(0) if allowed is None else allowed, root)
     if not usable:
@@ -39,7 +44,7 @@ def plan_cores(
     quota = cpu_quota(root)
     name = choice.strip().lower()
     named = name in _NAMED_CHOICES
-    cores, reason = _by_class(name, usable) if named else _listed(choice, usable)
+    cores, reason = _by_class(name, usable) if named else _listed(choice, usable, strict)
 
     # Rounded down: workers that overspend a quota all stall until its next period.
     if quota is not None and len(cores) > (most := max(1, int(quota))):
@@ -76,7 +81,7 @@ def _by_class(name: str, usable: Sequence[Core]) -> tuple[list[Core], str]:
     return cores, which.format(_cpus_of(cores))
 
 
-def _listed(choice: str, usable: Sequence[Core]) -> tuple[list[Core], str]:
+def _listed(choice: str, usable: Sequence[Core], strict: bool) -> tuple[list[Core], str]:
     cpus: set[int] = set()
     for item in choice.split(","):
         span = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", item.strip())
@@ -91,13 +96,18 @@ def _listed(choice: str, usable: Sequence[Core]) -> tuple[list[Core], str]:
                 f"cores is {shown(choice)}, but the range {span[0]} runs backwards"
             )
         cpus.update(range(first, last + 1))
-    if outside := cpus - {core.cpu for core in usable}:
+    outside = cpus - {core.cpu for core in usable}
+    if outside and strict:
         raise InvalidArgumentError(
             f"cores is {shown(choice)}, but this process may not use CPU {format_cpus(outside)}: "
             f"its affinity mask allows {_cpus_of(usable)}"
         )
     cores = [core for core in usable if core.cpu in cpus]
-    return cores, f"the listed cores ({_cpus_of(cores)})"
+    if not cores:
+        cores, reason = _by_class("auto", usable)
+        return cores, f"{reason}; none of the listed cores ({format_cpus(cpus)}) is left"
+    lost = f", without CPU {format_cpus(outside)}, which it may no longer use" if outside else ""
+    return cores, f"the listed cores ({_cpus_of(cores)}){lost}"
 
 
 def _cpus_of(cores: Iterable[Core]) -> str:

@@ -1,6 +1,6 @@
 """The causes of slowness, read at each scrape. What the system does not report has no series."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,10 +12,11 @@ from lodserve_server.cores.topology import read_cores
 
 
 class BoardCollector(Collector):
-    def __init__(self, workers: Sequence[WorkerStatus], root: Path = Path("/")) -> None:
-        self._cpus = {worker.name: worker.cpu for worker in workers}
+    def __init__(
+        self, workers: Callable[[], Sequence[WorkerStatus]], root: Path = Path("/")
+    ) -> None:
+        self._workers = workers
         self._root = root
-        self._top_khz = {core.cpu: core.max_khz for core in read_cores(self._cpus.values(), root)}
 
     def collect(self) -> Iterator[Metric]:
         families = [*self._throttling(), *self._clocks(), self._heat(), *self._memory()]
@@ -38,10 +39,12 @@ class BoardCollector(Collector):
         top = GaugeMetricFamily(
             "lodserve_worker_max_clock_hertz", "The top clock of that CPU.", labels=labels
         )
-        for worker, cpu in self._cpus.items():
+        cpus = {worker.name: worker.cpu for worker in self._workers()}
+        top_khz = {core.cpu: core.max_khz for core in read_cores(cpus.values(), self._root)}
+        for worker, cpu in cpus.items():
             if hertz := board.cpu_clock_hertz(cpu, self._root):
                 now.add_metric([worker, str(cpu)], hertz)
-            if kilohertz := self._top_khz.get(cpu):
+            if kilohertz := top_khz.get(cpu):
                 top.add_metric([worker, str(cpu)], kilohertz * 1000)
         yield from (now, top)
 

@@ -15,7 +15,9 @@ from prometheus_client.registry import Collector
 
 from lodserve_kernels import isa
 from lodserve_server import version
-from lodserve_server.cores.plan import CorePlan, format_cpus
+from lodserve_server.cores.keeper import CoreKeeper
+from lodserve_server.cores.plan import format_cpus
+from lodserve_server.liveness import Liveness
 from lodserve_server.metrics.calls import BOUNDS_SECONDS, Histogram
 from lodserve_server.request_path import RequestPath
 
@@ -28,9 +30,10 @@ def add_histogram(family: HistogramMetricFamily, labels: list[str], histogram: H
 
 
 class ServerCollector(Collector):
-    def __init__(self, path: RequestPath, core_plan: CorePlan) -> None:
+    def __init__(self, path: RequestPath, cores: CoreKeeper, liveness: Liveness) -> None:
         self._path = path
-        self._core_plan = core_plan
+        self._cores = cores
+        self._liveness = liveness
         self._build = {"version": version(), "isa": isa.current(), "machine": platform.machine()}
 
     def collect(self) -> Iterator[Metric]:
@@ -103,14 +106,21 @@ class ServerCollector(Collector):
         pinned = GaugeMetricFamily(
             "lodserve_worker_pinned", "1 if the worker runs on its CPU alone.", labels=labels
         )
-        workers = self._path.pool.workers()
-        for worker in workers:
+        stuck = GaugeMetricFamily(
+            "lodserve_worker_stuck", "1 if its job has run past --stuck-after.", labels=labels
+        )
+        for worker in self._path.pool.workers():
             busy.add_metric([worker.name, str(worker.cpu)], worker.busy_seconds)
             pinned.add_metric([worker.name, str(worker.cpu)], worker.pinned)
-        yield from (busy, pinned)
-        plan = {
-            "choice": self._core_plan.choice,
-            "cpus": format_cpus([worker.cpu for worker in workers]),
-            "allowed_cpus": format_cpus([core.cpu for core in self._core_plan.allowed]),
+            stuck.add_metric([worker.name, str(worker.cpu)], worker.name in self._liveness.stuck)
+        yield from (busy, pinned, stuck)
+        plan = self._cores.plan
+        facts = {
+            "choice": plan.choice,
+            "cpus": format_cpus(core.cpu for core in plan.cores),
+            "allowed_cpus": format_cpus(core.cpu for core in plan.allowed),
         }
-        yield InfoMetricFamily("lodserve_core_plan", "The cores that were chosen.", plan)
+        yield InfoMetricFamily("lodserve_core_plan", "The cores that were chosen.", facts)
+        yield CounterMetricFamily(
+            "lodserve_core_plan_changes", "New core plans since the start.", self._cores.changes
+        )

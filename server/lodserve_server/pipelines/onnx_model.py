@@ -16,6 +16,8 @@ from lodserve_server.pipelines.step import Run
 _DTYPES = {f"tensor({name})": name for name in (*NUMERIC, "string")}
 _DTYPES |= {"tensor(float)": "float32", "tensor(double)": "float64"}
 _FATAL_ONLY = 4
+# It has no type of exception for this.
+_OUT_OF_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory")
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,10 @@ class OnnxModel:
         try:
             stop_if_cancelled()
             results: list[Array] = self._session.run([o.name for o in self.outputs], feeds, options)
-        except Exception:
+        except Exception as error:
             stop_if_cancelled()
+            if _OUT_OF_MEMORY.search(str(error)):
+                raise MemoryError(str(error)) from None
             raise
         finally:
             run.interrupt = None

@@ -11,7 +11,7 @@ from lodserve_kernels.signature import Signature
 from lodserve_proto.attributes import Attribute
 from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveError
 from lodserve_proto.tensor import Tensor, Tensors
-from lodserve_server.pipelines.step import Run, Step
+from lodserve_server.pipelines.step import Run, Step, is_ctrl_c
 
 Observer = Callable[[str, Mapping[str, Tensor | list[Tensor]]], None]
 
@@ -64,9 +64,11 @@ class Pipeline:
             except LodserveError as error:
                 error.within(f"step {name}")
                 raise
-            except (MemoryError, KeyboardInterrupt):
+            except MemoryError:
                 raise
             except BaseException as error:  # Such as SystemExit, or a Rust library's panic.
+                if is_ctrl_c(error):
+                    raise
                 raise InternalError(f"step {name} failed; the server's log says why") from error
             run.step_seconds[name] = perf_counter() - started
             if observe:

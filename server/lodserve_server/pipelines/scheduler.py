@@ -5,8 +5,7 @@ pipelines that are already running.
 """
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from time import perf_counter
@@ -31,16 +30,16 @@ class Scheduler:
     def __init__(self, pool: Pool, stats: CallStats) -> None:
         self._pool = pool
         self._stats = stats
-        self._cores = _CoreBudget(len(pool.workers()))
+        self._cores = _CoreBudget(pool)
         self._open: dict[Hashable, _Batch] = {}
         self._waiting: set[_Batch] = set()
 
     def queue_depth(self) -> int:
         return sum(len(batch.calls) for batch in list(self._waiting))
 
-    async def run_within_budget(self, pipeline: Pipeline, work: Callable[[], object]) -> None:
-        async with self._cores.take(everything=pipeline.latency):
-            await self._pool.run(work, (), None)
+    def follow_pool(self) -> None:
+        """Call it once the pool's size has changed."""
+        self._cores.hand_out()
 
     async def run(self, call: PipelineCall) -> Spent:
         """Fills in the call's outputs. Work stops once every call of its batch is cancelled."""
@@ -79,7 +78,7 @@ class Scheduler:
         return batch
 
     async def _drive(self, batch: "_Batch", key: Hashable) -> None:
-        pipeline = batch.pipeline
+        pipeline, name = batch.pipeline, batch.pipeline.signature.name
         if pipeline.batching and not batch.full.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(batch.full.wait(), pipeline.batching.max_wait_seconds)
@@ -87,11 +86,11 @@ class Scheduler:
         async with self._cores.take(everything=pipeline.latency):
             self._close(batch, key)
             try:
-                await self._pool.run(batch.execute, (dict(batch.calls),), None)
+                await self._pool.run(batch.execute, (dict(batch.calls),), None, name)
             except asyncio.CancelledError:
                 await batch.stop()
                 raise
-        stats = self._stats.of(pipeline.signature.name)
+        stats = self._stats.of(name)
         for seconds in batch.step_seconds:
             stats.record_steps(seconds)
 
@@ -177,30 +176,32 @@ class _Batch:
 class _CoreBudget:
     """Hands out cores in order of arrival: one to a call, or all of them."""
 
-    def __init__(self, cores: int) -> None:
-        self._total = self._free = cores
-        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        # Each turn, with whether it takes every core.
+        self._waiting: dict[asyncio.Future[None], bool] = {}
+        self._running: dict[asyncio.Future[None], bool] = {}
 
     @asynccontextmanager
     async def take(self, *, everything: bool) -> AsyncIterator[None]:
-        cores = self._total if everything else 1
         turn = asyncio.get_running_loop().create_future()
-        self._waiting.append((cores, turn))
-        self._hand_out()
         try:
+            self._waiting[turn] = everything
+            self.hand_out()
             await turn
             yield
         finally:
-            if not turn.cancelled():
-                self._free += cores
-            self._hand_out()
+            self._waiting.pop(turn, None)
+            self._running.pop(turn, None)
+            self.hand_out()
 
-    def _hand_out(self) -> None:
+    def hand_out(self) -> None:
         while self._waiting:
-            cores, turn = self._waiting[0]
+            turn, everything = next(iter(self._waiting.items()))
             if not turn.cancelled():
-                if cores > self._free:
+                alone = everything or any(self._running.values())
+                if len(self._running) >= (1 if alone else self._pool.size):
                     return
-                self._free -= cores
+                self._running[turn] = everything
                 turn.set_result(None)
-            self._waiting.popleft()
+            del self._waiting[turn]

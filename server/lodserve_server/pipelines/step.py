@@ -1,5 +1,6 @@
 """What every kind of step has in common."""
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -30,6 +31,12 @@ class Step(Protocol):
     def outputs(self) -> list[Slot]: ...
 
     def run(self, inputs: Tensors, run: Run) -> Mapping[str, Tensor | list[Tensor]]: ...
+
+
+def is_ctrl_c(error: BaseException) -> bool:
+    """Signals reach only the main thread: on any other, a step raised this itself."""
+    on_main_thread = threading.get_ident() == threading.main_thread().ident
+    return on_main_thread and isinstance(error, KeyboardInterrupt)
 
 
 def single(inputs: Tensors, name: str) -> Tensor:

@@ -2,6 +2,9 @@
 
 The stock servicer never ends a Watch, so one watching client would hold every graceful stop for
 the whole grace time.
+
+Every name but "liveness" tells whether to send calls here. That one tells whether the server needs
+a restart, which one that is stopping does not.
 """
 
 import asyncio
@@ -11,14 +14,20 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from lodserve_proto.errors import NotFoundError
 from lodserve_proto.wording import unknown_name
+from lodserve_server.liveness import Liveness
 from lodserve_server.services.rpc import Context, Method, query, server_stream
+
+_LIVENESS = "liveness"
 
 
 class HealthService:
     name = "grpc.health.v1.Health"
 
-    def __init__(self, services: Collection[str], stopping: asyncio.Event) -> None:
-        self._services = ["", *services]
+    def __init__(
+        self, services: Collection[str], stopping: asyncio.Event, liveness: Liveness
+    ) -> None:
+        self._services = ["", _LIVENESS, *services]
+        self._liveness = liveness
         self._stopping = stopping
 
     def methods(self) -> dict[str, Method]:
@@ -35,12 +44,27 @@ class HealthService:
     async def _watch(
         self, request: HealthCheckRequest, context: Context
     ) -> AsyncIterator[HealthCheckResponse]:
-        yield (first := self._status(request.service))
-        await self._stopping.wait()
-        if (last := self._status(request.service)) != first:
-            yield last
+        sent = None
+        while True:
+            changed = self._liveness.changed
+            if (status := self._status(request.service)) != sent:
+                yield (sent := status)
+            elif self._stopping.is_set():
+                return
+            else:
+                await _either(changed, self._stopping)
 
     def _status(self, service: str) -> HealthCheckResponse:
         if service not in self._services:
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        return HealthCheckResponse(status="NOT_SERVING" if self._stopping.is_set() else "SERVING")
+        failing = self._liveness.stuck or (service != _LIVENESS and self._stopping.is_set())
+        return HealthCheckResponse(status="NOT_SERVING" if failing else "SERVING")
+
+
+async def _either(*events: asyncio.Event) -> None:
+    waits = [asyncio.create_task(event.wait()) for event in events]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()

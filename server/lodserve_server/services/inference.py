@@ -9,7 +9,7 @@ from lodserve_proto import codec
 from lodserve_proto.errors import InvalidArgumentError, LodserveError
 from lodserve_proto.v1 import inference_pb2 as pb
 from lodserve_server import version
-from lodserve_server.cores.plan import CorePlan
+from lodserve_server.cores.keeper import CoreKeeper
 from lodserve_server.describe import describe
 from lodserve_server.metrics.calls import BOUNDS_SECONDS
 from lodserve_server.pipelines.watcher import PipelineState
@@ -30,14 +30,14 @@ class InferenceService:
     def __init__(
         self,
         path: RequestPath,
-        core_plan: CorePlan,
+        cores: CoreKeeper,
         pipelines: Mapping[str, PipelineState],
         stopping: asyncio.Event,
     ) -> None:
         self._pipelines = pipelines
         self._path = path
         self._stopping = stopping
-        self._core_plan = core_plan
+        self._cores = cores
         self._started = time.monotonic()
         self._version = version()
 
@@ -80,7 +80,7 @@ class InferenceService:
         return pb.DescribeResponse(target=describe(self._path.catalog.find(request.target)))
 
     def _status(self, request: pb.StatusRequest) -> pb.StatusResponse:
-        path, plan = self._path, self._core_plan
+        path, plan = self._path, self._cores.plan
         return pb.StatusResponse(
             version=self._version,
             isa=isa.current(),

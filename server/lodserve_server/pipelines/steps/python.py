@@ -8,13 +8,15 @@ from types import ModuleType
 
 from lodserve_kernels.signature import Slot
 from lodserve_proto.dtypes import NUMERIC, TEXT
-from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.errors import InvalidArgumentError, LodserveError, TooLargeError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.wording import shown
 from lodserve_server.pipelines.files import read_bytes
 from lodserve_server.pipelines.scope import Scope, StepAttrs
-from lodserve_server.pipelines.step import Run
+from lodserve_server.pipelines.step import Run, is_ctrl_c
 from lodserve_server.pipelines.table import Table
+
+_LONGEST_REFUSAL = 500
 
 
 class PythonStep:
@@ -42,7 +44,16 @@ class PythonStep:
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
         assert self._function
-        result = self._function(**inputs, **self._attrs.given(run.arguments))
+        try:
+            result = self._function(**inputs, **self._attrs.given(run.arguments))
+        except (InvalidArgumentError, TooLargeError) as error:
+            # A gRPC status holds only a short text, in UTF-8.
+            text = str(error)[:_LONGEST_REFUSAL].encode(errors="replace").decode()
+            kind = TooLargeError if isinstance(error, TooLargeError) else InvalidArgumentError
+            raise kind(text) from error
+        except LodserveError as error:
+            # Such as a client's inside the step: neither its code nor its text is for our caller.
+            raise RuntimeError(repr(error)) from error
         if result is None:
             raise TypeError(f"it returned None, but must return {', '.join(self._names)}")
         if not isinstance(result, Mapping):
@@ -86,13 +97,14 @@ def _load_module(scope: Scope, file: str) -> ModuleType:
     sys.modules[module.__name__] = module  # dataclasses looks its module up there.
     try:
         exec(compile(source, file, "exec"), module.__dict__)
-    except KeyboardInterrupt:
-        raise
     except BaseException as error:
+        if is_ctrl_c(error):
+            raise
         problem = f"{file} raised {type(error).__name__}: {error}"
         if isinstance(error, ModuleNotFoundError) and (path.parent / f"{error.name}.py").exists():
             problem += "; a step cannot import the folder's other files, so keep it in one"
         raise InvalidArgumentError(problem) from error
     finally:
-        del sys.modules[module.__name__]
+        if sys.modules.get(module.__name__) is module:  # A later load may have overtaken this one.
+            del sys.modules[module.__name__]
     return module

@@ -9,6 +9,7 @@ from lodserve_proto import oip
 from lodserve_proto.errors import LodserveError
 from lodserve_proto.oip import oip_pb2 as pb
 from lodserve_server import version
+from lodserve_server.liveness import Liveness
 from lodserve_server.pipelines.watcher import PipelineState
 from lodserve_server.regions import RegionAccess
 from lodserve_server.request_path import RequestPath
@@ -28,17 +29,22 @@ class OipService:
     declaration = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
     def __init__(
-        self, path: RequestPath, pipelines: Mapping[str, PipelineState], stopping: asyncio.Event
+        self,
+        path: RequestPath,
+        pipelines: Mapping[str, PipelineState],
+        stopping: asyncio.Event,
+        liveness: Liveness,
     ) -> None:
         self._path = path
         self._pipelines = pipelines
         self._stopping = stopping
+        self._liveness = liveness
         self._version = version()
 
     def methods(self) -> dict[str, Method]:
         framing = Framing(self._frame, StreamInferExchange.failure)
         return {
-            "ServerLive": query(pb.ServerLiveRequest, lambda _: pb.ServerLiveResponse(live=True)),
+            "ServerLive": query(pb.ServerLiveRequest, self._server_live),
             "ServerReady": query(pb.ServerReadyRequest, self._server_ready),
             "ModelReady": query(pb.ModelReadyRequest, self._model_ready),
             "ServerMetadata": query(pb.ServerMetadataRequest, self._server_metadata),
@@ -62,8 +68,11 @@ class OipService:
         shared = RegionAccess(self._path.regions, context.peer)
         return kind(request, self._path.catalog, self._path.settings.max_message_size, shared)
 
+    def _server_live(self, request: pb.ServerLiveRequest) -> pb.ServerLiveResponse:
+        return pb.ServerLiveResponse(live=not self._liveness.stuck)
+
     def _server_ready(self, request: pb.ServerReadyRequest) -> pb.ServerReadyResponse:
-        return pb.ServerReadyResponse(ready=not self._stopping.is_set())
+        return pb.ServerReadyResponse(ready=not (self._stopping.is_set() or self._liveness.stuck))
 
     def _model_ready(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
         try:
