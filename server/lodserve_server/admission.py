@@ -1,22 +1,73 @@
 """Refuses work early, rather than queue it without bound."""
 
-from lodserve_proto.errors import OverloadedError
+from collections import defaultdict
+from dataclasses import dataclass
+
+from lodserve_kernels.pool import Pool
+from lodserve_proto.errors import OverloadedError, TooLargeError
+from lodserve_proto.wording import byte_size
+from lodserve_server.memory import memory_limit
+from lodserve_server.settings import Settings
+
+# The rest of a timeout is for the way back, and for the error of the estimate.
+_USABLE_SHARE_OF_TIMEOUT = 0.6
+_NEWEST_WEIGHT = 0.1
+
+
+@dataclass(slots=True)
+class Line:
+    """One target's calls. A call takes a round for each poolful ahead of it, and its own."""
+
+    calls: int = 0
+    seconds_per_round: float = 0.0
+
+    def learn(self, seconds: float, rounds: int) -> None:
+        self.seconds_per_round += (seconds / rounds - self.seconds_per_round) * _NEWEST_WEIGHT
 
 
 class Admission:
-    """A context manager around each accepted call."""
-
-    def __init__(self, workers: int, max_queue: int) -> None:
-        self._workers = workers
-        self._max_queue = max_queue
+    def __init__(self, pool: Pool, settings: Settings) -> None:
+        self._pool = pool
+        self._max_queue = settings.max_queue
+        self.lines: defaultdict[str, Line] = defaultdict(Line)
         self.in_flight = 0
+        # gRPC's copies of a message take up to twice its size again.
+        self.max_bytes = settings.max_in_flight_size or memory_limit() // 4
+        self.bytes = 0  # Requests, outputs, and replies that are not sent yet.
 
-    def __enter__(self) -> None:
-        if self.in_flight >= self._workers + self._max_queue:
+    def enter(self, line: Line, timeout: float | None) -> int:
+        """Returns how many rounds the call should take. `leave` must follow, unless it raises."""
+        workers = self._pool.size
+        if self.in_flight >= workers + self._max_queue:
             raise OverloadedError(
                 f"the server is busy: its queue is full (--max-queue {self._max_queue})"
             )
+        rounds = line.calls // workers + 1
+        # In a queue longer than the timeouts, every call would start just in time to be cancelled.
+        if rounds > 1 and timeout is not None:
+            expected = rounds * line.seconds_per_round
+            if expected > timeout * _USABLE_SHARE_OF_TIMEOUT:
+                raise OverloadedError(
+                    f"the server is busy: behind {line.calls} others, this call would take about "
+                    f"{expected:.2g} s of the {timeout:.2g} s that it has left"
+                )
         self.in_flight += 1
+        line.calls += 1
+        return rounds
 
-    def __exit__(self, *exception: object) -> None:
+    def reserve(self, size: int) -> int:
+        if self.bytes + size > self.max_bytes:
+            limit = f"--max-in-flight-size is {byte_size(self.max_bytes)}"
+            if size > self.max_bytes:
+                raise TooLargeError(f"inputs and outputs take {byte_size(size)}, but {limit}")
+            raise OverloadedError(
+                f"the server is busy: other calls hold {byte_size(self.bytes)}, "
+                f"this one needs {byte_size(size)}, and {limit}"
+            )
+        self.bytes += size
+        return size
+
+    def leave(self, line: Line, reserved: int) -> None:
         self.in_flight -= 1
+        line.calls -= 1
+        self.bytes -= reserved

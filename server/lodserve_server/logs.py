@@ -31,6 +31,7 @@ def logging_to_stderr(log_format: str, level: str) -> Iterator[None]:
     # The libraries' own debug lines would bury ours.
     logging.basicConfig(level="ERROR" if level == "error" else "WARNING", handlers=[handler])
     logging.getLogger(__package__).setLevel(level.upper())
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_lost_reply)
     logging.captureWarnings(True)
     # A handler that fails would report it to the redirected stderr, and so to itself.
     logging.raiseExceptions = False
@@ -39,6 +40,11 @@ def logging_to_stderr(log_format: str, level: str) -> Iterator[None]:
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     with redirect_stderr(_StrayOutput()):
         yield
+
+
+def _is_not_a_lost_reply(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a caller leaves while its reply is being sent."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
 @dataclass

@@ -30,6 +30,15 @@ class Preparation:
         ]
         self.args = (*self._buffers, *plan.args)
 
+    def nbytes(self) -> int:
+        """Inputs outweigh their message if they came as value lists, or in shared memory."""
+        inputs = 0
+        for given in self.inputs.values():
+            for tensor in given if isinstance(given, list) else (given,):
+                inputs += tensor.data.nbytes
+        outputs = sum([buffer.nbytes for buffer in self._buffers])
+        return max(inputs, len(self.exchange.message)) + outputs
+
     def encode(self) -> None:
         """Once the job has run."""
         if not self._reply_is_laid_out:

@@ -28,7 +28,7 @@ class RequestPath:
         self.settings = settings
         self.catalog = catalog
         self.pool = pool
-        self.admission = Admission(len(pool.workers()), settings.max_queue)
+        self.admission = Admission(pool, settings)
         self.stats = CallStats()
         self.regions = Regions(settings)
         self._repeats = Repeats(catalog)
@@ -40,17 +40,21 @@ class RequestPath:
         started = perf_counter()
         deadline = None if timeout is None else started + timeout
         self.stats.received_bytes += len(exchange.message)
-        stats = self.stats.unknown
+        stats, admission = self.stats.unknown, self.admission
         try:
             repeat = self._repeats.find(exchange)
             target = repeat.target if repeat else self.catalog.find(exchange.target_name())
             stats = self.stats.of(target.signature.name)
-            with self.admission:
+            line, reserved = admission.lines[stats.name], 0
+            rounds = admission.enter(line, timeout)
+            try:
                 if repeat:
+                    reserved = admission.reserve(len(exchange.message) + repeat.layout.size)
                     call, checked = None, perf_counter()
                     work, args = repeat.work, repeat.bind(exchange)
                 else:
                     call = Preparation(target, exchange, self.settings.max_output_size)
+                    reserved = admission.reserve(call.nbytes())  # Its buffers are untouched so far.
                     work, args, checked = call.plan.work, call.args, call.checked_at
                 submitted = perf_counter()
                 job = await (
@@ -62,6 +66,8 @@ class RequestPath:
                 if call:
                     call.encode()
                     self._repeats.learn(call)
+            finally:
+                admission.leave(line, reserved)
         except asyncio.CancelledError:
             remaining = None if deadline is None else deadline - perf_counter()
             self._record_failure(abandonment(remaining), stats, metadata)
@@ -74,11 +80,20 @@ class RequestPath:
         encoding = (submitted - checked) + (finished - resumed)
         timings = Timings(checked - started, job.queue_seconds, job.compute_seconds, encoding)
         reply = exchange.seal(timings)
+        line.learn(finished - started, rounds)
         stats.record_success(finished - started, timings)
         self.stats.sent_bytes += len(reply)
         if self._logs_successes:
             log_success(metadata, stats.name, timings)
         return reply
+
+    def record_unread(self, code: str, cause: BaseException, metadata: Metadata) -> None:
+        """For a call that ended before its message, and so its target, was known."""
+        stats = self.stats.unknown
+        if isinstance(cause, errors.LodserveError):
+            self._record_failure(cause, stats, metadata)
+        else:
+            stats.requests[code] += 1
 
     def queue_depth(self) -> int:
         return self.pool.queue_depth() + self.scheduler.queue_depth()

@@ -1,14 +1,14 @@
 """The server's life: assemble, listen, serve, stop."""
 
 import asyncio
-import ctypes
 import gc
 import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Coroutine, Mapping
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 
 import grpc
 import uvloop
@@ -22,11 +22,13 @@ from lodserve_server.cores.keeper import CoreKeeper
 from lodserve_server.cores.plan import CorePlan
 from lodserve_server.liveness import Liveness
 from lodserve_server.logs import fields
+from lodserve_server.memory import MemoryGauge, keep_large_blocks
 from lodserve_server.metrics.board import BoardCollector
 from lodserve_server.metrics.collector import ServerCollector
 from lodserve_server.metrics.exporter import export_metrics
 from lodserve_server.metrics.pipelines import PipelineCollector
 from lodserve_server.metrics.rpcs import RpcCollector
+from lodserve_server.metrics.traffic import TrafficCollector
 from lodserve_server.pipelines.scope import Resources
 from lodserve_server.pipelines.watcher import PipelineState, Watcher
 from lodserve_server.ports import format_address, listen, listen_unix
@@ -34,9 +36,11 @@ from lodserve_server.request_path import RequestPath
 from lodserve_server.services.health import HealthService
 from lodserve_server.services.inference import InferenceService
 from lodserve_server.services.oip.service import OipService
+from lodserve_server.services.options import grpc_options
 from lodserve_server.services.reflection import ReflectionService
 from lodserve_server.services.router import add_service
-from lodserve_server.settings import MIB, Settings
+from lodserve_server.services.traffic import Traffic
+from lodserve_server.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +49,7 @@ _CLEAN_UP_SECONDS = 1.5
 
 def run_server(settings: Settings) -> None:
     """Serves until SIGTERM or SIGINT."""
-    _keep_large_blocks()
+    keep_large_blocks()
     uvloop.run(_serve(settings))
 
 
@@ -65,10 +69,12 @@ async def _serve(settings: Settings) -> None:
 
         pipelines = await _load_pipelines(path, cores, stack)
 
+        gauge = stack.enter_context(closing(MemoryGauge(path.admission.max_bytes)))
+        traffic = stack.enter_context(closing(Traffic(path, gauge, stopping)))
         rpcs = RpcCollector()
         inference = InferenceService(path, cores, pipelines, stopping)
         oip = OipService(path, pipelines, stopping, liveness)
-        server = _grpc_server(path, inference, oip, stopping, liveness, rpcs)
+        server = _grpc_server(traffic, inference, oip, stopping, liveness, rpcs)
         address = format_address(settings.host, listen(server, settings.host, settings.port))
         if settings.unix:
             stack.enter_context(listen_unix(server, settings.unix))
@@ -82,6 +88,7 @@ async def _serve(settings: Settings) -> None:
                 ServerCollector(path, cores, liveness),
                 PipelineCollector(pipelines, path.stats),
                 rpcs,
+                TrafficCollector(traffic),
                 BoardCollector(pool.workers),
             ]
             exporter = export_metrics(host, settings.metrics_port, collectors)
@@ -96,7 +103,16 @@ async def _serve(settings: Settings) -> None:
             )
         await stopping.wait()
         log.info("stopping", extra=fields(in_flight=path.admission.in_flight))
-        await server.stop(settings.grace)
+        await _stop(server, traffic, settings.grace)
+
+
+async def _stop(server: grpc.aio.Server, traffic: Traffic, grace: float) -> None:
+    """gRPC's own grace closes a socket straight after its last reply, and a reset can then cut
+    that reply off. Begun after the replies, it first waits for each client to answer a ping."""
+    deadline = time.monotonic() + grace
+    with suppress(TimeoutError):
+        await asyncio.wait_for(traffic.drained(), grace)
+    await server.stop(max(deadline - time.monotonic(), 0))
 
 
 def _begin_stop(stopping: asyncio.Event, grace: float) -> None:
@@ -152,35 +168,16 @@ def _log_start(
 
 
 def _grpc_server(
-    path: RequestPath,
+    traffic: Traffic,
     inference: InferenceService,
     oip: OipService,
     stopping: asyncio.Event,
     liveness: Liveness,
     rpcs: RpcCollector,
 ) -> grpc.aio.Server:
-    server = grpc.aio.server(
-        options=[
-            ("grpc.max_receive_message_length", path.settings.max_message_size),
-            # Otherwise a second server would silently share the port.
-            ("grpc.so_reuseport", 0),
-            # Clients ping to notice a dead box; by default gRPC hangs up on them for it.
-            ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-            ("grpc.keepalive_permit_without_calls", 1),
-        ]
-    )
+    server = grpc.aio.server(options=grpc_options(traffic.path.settings))
     health = HealthService([inference.name, oip.name], stopping, liveness)
     reflection = ReflectionService([inference.name, health.name], {oip.name: oip.declaration})
     for service in (inference, oip, health, reflection):
-        add_service(server, service.name, service.methods(), rpcs)
+        add_service(server, service.name, service.methods(), rpcs, traffic)
     return server
-
-
-def _keep_large_blocks() -> None:
-    """Stops glibc from mapping each large message anew: the page faults halve the call rate."""
-    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(mmap_threshold, 32 * MIB)
-        mallopt(trim_threshold, 64 * MIB)
-        # Each arena may keep that much, and gRPC's threads would make many.
-        mallopt(arena_max, 2)

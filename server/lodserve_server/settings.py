@@ -80,6 +80,27 @@ class Settings:
     max_queue: int = _setting(
         256, "How many calls may wait for a worker.", type=click.IntRange(0), metavar="COUNT"
     )
+    max_streams: int = _setting(
+        256, "How many streams may be open.", type=click.IntRange(0), metavar="COUNT"
+    )
+    max_in_flight_size: int | None = _setting(
+        None,
+        "The most bytes in all requests and replies together.",
+        type=ByteSize(),
+        show_default="a quarter of the memory limit",
+    )
+    client_timeout: float = _setting(
+        30.0,
+        "How long a client may take to send a request or to read a reply.",
+        type=click.FloatRange(0, 86400, min_open=True),
+        metavar="SECONDS",
+    )
+    idle_timeout: float = _setting(
+        600.0,
+        "How long a stream may go without a frame; 0 for ever.",
+        type=click.FloatRange(0),
+        metavar="SECONDS",
+    )
     shared_memory: bool = _setting(
         False, "Let clients on this box pass tensors in /dev/shm.", is_flag=True
     )

@@ -98,15 +98,16 @@ def test_streams_are_counted():
                 assert server.metric(f"grpc_server_{name}_total", grpc_type=kind) == 1
 
 
-def test_an_expired_call_is_handled_and_an_oversized_one_only_started(hot):
+def test_an_expired_call_and_an_oversized_one_are_both_counted(hot):
     with lodserve.Client(hot.address) as client:
         with pytest.raises(lodserve.TooLargeError):
             client.run(*slow_call())
         with pytest.raises(lodserve.DeadlineExceededError):
             client.run(*slow_call(200_000), timeout=1)
-    wait_until(lambda: hot.metric("grpc_server_handled_total", grpc_method="Run") == 2)
+    wait_until(lambda: hot.metric("grpc_server_handled_total", grpc_method="Run") == 3)
     assert hot.metric("grpc_server_started_total", grpc_method="Run") == 3
     assert hot.metric("grpc_server_handled_total", grpc_code="DeadlineExceeded") == 1
+    assert hot.metric("lodserve_requests_total") == 3
 
 
 def test_the_state_of_the_board_is_exported(hot):

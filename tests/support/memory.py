@@ -2,6 +2,8 @@
 
 import ctypes
 import mmap
+import re
+from pathlib import Path
 
 import numpy as np
 
@@ -35,3 +37,8 @@ def _copy_into(memory, array):
     copy = memory[: array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def peak_resident(pid):
+    """The most bytes that a process has ever had in memory."""
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10

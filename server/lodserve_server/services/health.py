@@ -15,7 +15,8 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from lodserve_proto.errors import NotFoundError
 from lodserve_proto.wording import unknown_name
 from lodserve_server.liveness import Liveness
-from lodserve_server.services.rpc import Context, Method, query, server_stream
+from lodserve_server.services.rpc import Method, query, server_stream
+from lodserve_server.services.wire import Context
 
 _LIVENESS = "liveness"
 

@@ -15,9 +15,10 @@ from lodserve_server.metrics.calls import BOUNDS_SECONDS
 from lodserve_server.pipelines.watcher import PipelineState
 from lodserve_server.regions import RegionAccess
 from lodserve_server.request_path import RequestPath
-from lodserve_server.services.rpc import Context, Method, query, unary
+from lodserve_server.services.rpc import Method, query, unary
 from lodserve_server.services.run_exchange import RunExchange
 from lodserve_server.services.streaming import Frame, Framing, frame_stream
+from lodserve_server.services.wire import Context
 
 _LONGEST_TIMEOUT = 1e8
 _DROPPED = pb.RunStreamResponse(dropped=True).SerializeToString()

@@ -1,155 +1,172 @@
-"""How the calls of every service are counted, and how an error leaves it."""
+"""The kinds of method, how their calls are counted, and how an error leaves them."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from lodserve_proto import codec
-from lodserve_proto.errors import REASON_KEY, LodserveError, OverloadedError
+from lodserve_proto.errors import CancelledError, LodserveError
 from lodserve_server.metrics.rpcs import RpcCounts
 from lodserve_server.request_path import abandonment
+from lodserve_server.services.traffic import Traffic
+from lodserve_server.services.wire import Context, Wire, status_of
 
-Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
-_Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
-
-_RETRY_PUSHBACK_MS = "100"
+Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 _Request = TypeVar("_Request", bound=Message)
+_Answer: TypeAlias = Callable[[bytes, Context], Awaitable[bytes]]
+_Converse: TypeAlias = Callable[[Wire], Awaitable[None]]
+
+# gRPC tells the caller which it was, but not us.
+_NO_MESSAGE = "no request came: the caller sent none, went away, or passed --max-message-size"
 
 
 class Method(NamedTuple):
-    handler: _Handler
+    handler: Callable[[Traffic], Handler]
     counts: RpcCounts
 
 
-def unary(method: Callable[[bytes, Context], Awaitable[bytes]]) -> Method:
-    """A method from bytes to bytes, whose LodserveErrors become statuses."""
+def unary(answer: _Answer) -> Method:
+    """An inference method from bytes to bytes."""
     counts = RpcCounts("unary")
-
-    async def handle(request: bytes, context: Context) -> bytes:
-        counts.received += 1
-        try:
-            reply = await method(request, context)
-        except BaseException as error:
-            counts.count_end(_code_of(error, context))
-            if not isinstance(error, LodserveError):
-                raise
-            status = status_of(error)
-        else:
-            counts.sent += 1
-            counts.handled["OK"] += 1
-            return reply
-        # gRPC keeps the exception that abort raises, and through it this frame, in a cycle.
-        del request
-        await context.abort(*status)
-
-    return Method(grpc.unary_unary_rpc_method_handler(handle), counts)
+    return Method(partial(_unary_handler, answer, counts, True), counts)
 
 
 def query(request_type: type[_Request], method: Callable[[_Request], Message]) -> Method:
-    """A method from message to message that answers at once."""
+    """A method from message to message that answers at once, even on a busy or stopping server."""
 
     async def answer(request: bytes, context: Context) -> bytes:
         return method(codec.parse(request_type, request)).SerializeToString()
 
-    return unary(answer)
+    counts = RpcCounts("unary")
+    return Method(partial(_unary_handler, answer, counts, False), counts)
+
+
+def byte_stream(converse: _Converse) -> Method:
+    """An inference stream."""
+
+    async def counted(wire: Wire) -> None:
+        traffic = wire.traffic
+        traffic.admit_stream()
+        traffic.streams += 1
+        traffic.calls += 1
+        try:
+            await converse(wire)
+        finally:
+            traffic.streams -= 1
+            traffic.calls -= 1
+
+    return _stream("bidi_stream", counted)
 
 
 def server_stream(
     request_type: type[_Request], method: Callable[[_Request, Context], AsyncIterable[Message]]
 ) -> Method:
-    counts = RpcCounts("server_stream")
+    async def converse(wire: Wire) -> None:
+        wire.traffic.admit_watcher()
+        if (message := await wire.read()) is None:
+            raise CancelledError(_NO_MESSAGE)
+        replies = method(codec.parse(request_type, message), wire.context)
+        del message
+        await _send_all(replies, wire)
+        # Only a stop ends the replies. Ended any sooner, watchers would ask again in a loop.
+        await wire.traffic.drained()
 
-    async def replies(request: bytes, context: Context) -> AsyncIterator[Message]:
-        counts.received += 1
-        async for reply in method(codec.parse(request_type, request), context):
-            yield reply
-
-    async def handle(request: bytes, context: Context) -> None:
-        await _send_all(replies(request, context), context, counts)
-
-    return Method(grpc.unary_stream_rpc_method_handler(handle), counts)
+    return _stream("server_stream", converse)
 
 
 def bidi_stream(
     request_type: type[_Request],
     method: Callable[[AsyncIterable[_Request], Any], AsyncIterable[Message]],
 ) -> Method:
-    counts = RpcCounts("bidi_stream")
+    async def requests(wire: Wire) -> AsyncIterator[_Request]:
+        while (message := await wire.read()) is not None:
+            yield codec.parse(request_type, message)
 
-    async def parsed(requests: AsyncIterable[bytes]) -> AsyncIterator[_Request]:
-        async for request in requests:
-            counts.received += 1
-            yield codec.parse(request_type, request)
+    async def converse(wire: Wire) -> None:
+        wire.traffic.admit_watcher()
+        await _send_all(method(requests(wire), wire.context), wire)
 
-    async def handle(requests: AsyncIterable[bytes], context: Context) -> None:
-        await _send_all(method(parsed(requests), context), context, counts)
-
-    return Method(grpc.stream_stream_rpc_method_handler(handle), counts)
+    return _stream("bidi_stream", converse)
 
 
-class Wire(NamedTuple):
-    """Both directions of a stream. One read and one write may be under way at a time."""
+def _unary_handler(answer: _Answer, counts: RpcCounts, infers: bool, traffic: Traffic) -> Handler:
+    admit = traffic.admit_call if infers else traffic.admit_query
+    admission, sending = traffic.path.admission, traffic.sending
 
-    context: Context
-    counts: RpcCounts
+    def sent(wire: Wire, size: int, task: object) -> None:
+        admission.bytes -= size
+        traffic.calls -= infers
+        del sending[wire]
 
-    async def read(self) -> bytes | None:
-        """None once the caller has sent everything."""
-        message = await self.context.read()
-        if not isinstance(message, bytes):
-            return None
-        self.counts.received += 1
-        return message
-
-    async def write(self, message: bytes) -> None:
+    async def handle(requests: object, context: Context) -> bytes:
+        wire, request = Wire(context, counts, traffic), None
+        traffic.calls += infers
         try:
-            await self.context.write(message)
-        except grpc.aio.InternalError:
-            # The caller has gone. Under its own name, gRPC would log it with a traceback.
-            raise asyncio.CancelledError from None
-        self.counts.sent += 1
+            admit()
+            if (request := await wire.read()) is None:
+                raise CancelledError(_NO_MESSAGE)
+            reply = await answer(request, context)
+        except BaseException as error:
+            traffic.calls -= infers
+            counts.count_end(code := _code_of(error, context))
+            if infers and request is None:
+                traffic.path.record_unread(code, error, context.invocation_metadata)
+            if not isinstance(error, LodserveError):
+                raise
+            status = status_of(error)
+        else:
+            counts.sent += 1
+            counts.handled["OK"] += 1
+            # gRPC sends the reply after the return, in this same task.
+            admission.bytes += len(reply)
+            sending[wire] = monotonic()
+            task: Any = asyncio.current_task()
+            task.add_done_callback(partial(sent, wire, len(reply)))
+            return reply
+        # gRPC keeps the exception that abort raises, and through it this frame, in a cycle.
+        del request
+        await wire.abort(status)
+
+    # On the wire it is a unary method. Declared as one, it would run only once all had arrived.
+    return grpc.stream_unary_rpc_method_handler(handle)
 
 
-def byte_stream(method: Callable[[Wire], Awaitable[None]]) -> Method:
-    counts = RpcCounts("bidi_stream")
+def _stream(kind: str, converse: _Converse) -> Method:
+    counts = RpcCounts(kind)
 
-    async def handle(requests: object, context: Context) -> None:
-        await _finish(method(Wire(context, counts)), context, counts)
+    async def handle(traffic: Traffic, requests: object, context: Context) -> None:
+        wire = Wire(context, counts, traffic)
+        try:
+            await converse(wire)
+        except BaseException as error:
+            counts.count_end(_code_of(error, context))
+            if not isinstance(error, LodserveError):
+                raise
+            status = status_of(error)
+        else:
+            counts.count_end("OK")
+            return
+        await wire.abort(status)
 
-    return Method(grpc.stream_stream_rpc_method_handler(handle), counts)
+    return Method(
+        lambda traffic: grpc.stream_stream_rpc_method_handler(partial(handle, traffic)), counts
+    )
 
 
-async def _send_all(replies: AsyncIterable[Message], context: Context, counts: RpcCounts) -> None:
-    async def send(wire: Wire) -> None:
-        async for reply in replies:
-            await wire.write(reply.SerializeToString())
-
-    await _finish(send(Wire(context, counts)), context, counts)
-
-
-async def _finish(stream: Awaitable[None], context: Context, counts: RpcCounts) -> None:
-    try:
-        await stream
-    except BaseException as error:
-        counts.count_end(_code_of(error, context))
-        if not isinstance(error, LodserveError):
-            raise
-        await context.abort(*status_of(error))
-    counts.count_end("OK")
+async def _send_all(replies: AsyncIterable[Message], wire: Wire) -> None:
+    async for reply in replies:
+        await wire.write(reply.SerializeToString())
 
 
 def _code_of(error: BaseException, context: Context) -> str:
     if isinstance(error, asyncio.CancelledError):
         return abandonment(context.time_remaining()).code
+    if isinstance(error, grpc.aio.AbortError):
+        return context.code().name
     return error.code if isinstance(error, LodserveError) else "UNKNOWN"
-
-
-def status_of(error: LodserveError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
-    trailers = [(REASON_KEY, error.reason)] if error.reason else []
-    if isinstance(error, OverloadedError):
-        trailers.append(("grpc-retry-pushback-ms", _RETRY_PUSHBACK_MS))
-    return grpc.StatusCode[error.code], str(error), tuple(trailers)

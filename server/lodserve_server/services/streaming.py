@@ -12,7 +12,8 @@ from lodserve_proto import errors
 from lodserve_server.exchange import Exchange
 from lodserve_server.pipelines.pipeline import Pipeline
 from lodserve_server.request_path import RequestPath
-from lodserve_server.services.rpc import Context, Method, Wire, byte_stream
+from lodserve_server.services.rpc import Method, byte_stream
+from lodserve_server.services.wire import Context, Wire
 from lodserve_server.settings import MIB
 
 # A stream is not read while it holds this much. Dropped frames cost little, so more may be held.
@@ -58,11 +59,12 @@ class _Stream:
         self._path = path
         self._framing = framing
         self._wire = wire
-        self._workers = len(path.pool.workers())
+        self._admission = path.admission
         self._turns: deque[_Turn] = deque()
         self._waiting: deque[tuple[Frame[Any], _Turn, float]] = deque()  # With times of arrival.
         self._running: dict[int, asyncio.Task[None]] = {}  # By the id of the turn.
         self._bytes = 0
+        self._held = 0  # Those of its bytes that the request path does not count.
         self._news = asyncio.Event()
         self._room = asyncio.Event()
 
@@ -74,6 +76,7 @@ class _Stream:
         try:
             await self._write(reader)
         finally:
+            self._hold(-self._held)
             self._waiting.clear()
             self._turns.clear()
             for task in (reader, stop, *self._running.values()):
@@ -86,9 +89,19 @@ class _Stream:
         while (message := await self._wire.read()) is not None:
             most = self._accept(self._framing.frame(message, self._wire.context))
             del message  # An idle stream would keep it.
-            while len(self._turns) >= most or self._bytes >= _MOST_BYTES:
+            while self._is_full(most):
                 self._room.clear()
                 await self._room.wait()
+
+    def _is_full(self, most_turns: int) -> bool:
+        if len(self._turns) >= most_turns or self._bytes >= _MOST_BYTES:
+            return True
+        # Streams go frame by frame rather than take the memory that calls need.
+        return bool(self._turns) and self._admission.bytes > self._admission.max_bytes / 4
+
+    def _hold(self, size: int) -> None:
+        self._held += size
+        self._admission.bytes += size
 
     async def _write(self, reader: asyncio.Task[None]) -> None:
         turns = self._turns
@@ -102,6 +115,7 @@ class _Stream:
     async def _send(self, reply: bytes, size: int) -> None:
         await self._wire.write(reply)
         self._bytes -= size
+        self._hold(-size)
         self._room.set()
 
     def _accept(self, frame: Frame[Any]) -> int:
@@ -114,9 +128,11 @@ class _Stream:
         if self._waiting and (reply := self._waiting[-1][0].if_dropped) is not None:
             overtaken, turn, _ = self._waiting.pop()
             self._count_dropped(overtaken, 1)
+            self._hold(-turn.size)
             self._answer(turn, reply)
         turn = _Turn(len(frame.exchange.message))
         self._bytes += turn.size
+        self._hold(turn.size)
         self._turns.append(turn)
         self._waiting.append((frame, turn, perf_counter()))
         self._start_waiting()
@@ -125,17 +141,18 @@ class _Stream:
     def _start_waiting(self) -> None:
         while self._waiting and self._may_start(self._waiting[0][0]):
             frame, turn, arrived = self._waiting.popleft()
+            self._hold(-turn.size)
             self._running[id(turn)] = asyncio.create_task(self._run(frame, turn, arrived))
 
     def _may_start(self, frame: Frame[Any]) -> bool:
         if not self._running:
             return True
-        busy = max(len(self._running), self._path.admission.in_flight)
+        busy = max(len(self._running), self._admission.in_flight)
         if frame.if_dropped is None:
             # Streams slow down rather than fill the queue, which would refuse everyone's calls.
-            return busy < self._workers + self._path.settings.max_queue // 2
+            return busy < self._path.pool.size + self._path.settings.max_queue // 2
         # Once started, it could no longer be dropped; so it starts only if it need not queue.
-        if busy >= self._workers:
+        if busy >= self._path.pool.size:
             return False
         target = self._target(frame)
         return not (isinstance(target, Pipeline) and target.latency)
@@ -158,6 +175,7 @@ class _Stream:
 
     def _answer(self, turn: _Turn, reply: bytes) -> None:
         self._bytes += len(reply) - turn.size
+        self._hold(len(reply))
         turn.reply, turn.size = reply, len(reply)
         self._news.set()
 

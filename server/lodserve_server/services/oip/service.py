@@ -16,8 +16,9 @@ from lodserve_server.request_path import RequestPath
 from lodserve_server.services.oip import models, shared_memory
 from lodserve_server.services.oip.conventions import VERSION, check_version
 from lodserve_server.services.oip.exchange import InferExchange, StreamInferExchange
-from lodserve_server.services.rpc import Context, Method, query, unary
+from lodserve_server.services.rpc import Method, query, unary
 from lodserve_server.services.streaming import Frame, Framing, frame_stream
+from lodserve_server.services.wire import Context
 
 _EXTENSIONS = ("model_configuration", "model_repository", "parameters", "statistics")
 

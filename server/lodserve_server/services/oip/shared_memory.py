@@ -9,7 +9,8 @@ from lodserve_proto import codec
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.oip import oip_pb2 as pb
 from lodserve_server.regions import Regions, Span
-from lodserve_server.services.rpc import Context, Method, query, unary
+from lodserve_server.services.rpc import Method, query, unary
+from lodserve_server.services.wire import Context
 
 EXTENSION = "system_shared_memory"
 REGION = "shared_memory_region"

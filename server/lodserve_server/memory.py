@@ -1,0 +1,84 @@
+"""How the process uses memory, and how short of it it is."""
+
+import ctypes
+import enum
+import mmap
+import os
+
+from lodserve_server import board
+from lodserve_server.settings import MIB
+
+_LIBC = ctypes.CDLL(None)
+
+# Less growth than this can come from one legal message, or from the allocator's own slack.
+_LEAST_ROOM = 128 * MIB
+_LEAST_FREE = 16 * MIB
+
+
+class Pressure(enum.IntEnum):
+    NONE = 0
+    HIGH = 1
+    SEVERE = 2
+    CRITICAL = 3
+
+
+class MemoryGauge:
+    """gRPC tells neither the size of a message that is arriving, nor how much of it has come.
+
+    So this watches the whole process grow from its size at rest.
+    """
+
+    def __init__(self, max_in_flight: int) -> None:
+        self._limit = memory_limit()
+        self._room = max(max_in_flight, _LEAST_ROOM)
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        self._at_rest = self._latest = self._used()
+
+    def close(self) -> None:
+        os.close(self._statm)
+
+    def read(self, *, quiet: bool) -> Pressure:
+        """What stays in use while all is `quiet`, such as a new model, is the size at rest."""
+        before, used = self._latest, self._used()
+        if self._pressure(used):
+            _release_free_memory()
+            used = self._used()
+        self._latest = used
+        if used < self._at_rest or (quiet and used - before < MIB and self._pressure(used)):
+            self._at_rest = used
+        return self._pressure(used)
+
+    def _pressure(self, used: int) -> Pressure:
+        growth, free = used - self._at_rest, max(self._limit - self._at_rest, _LEAST_FREE)
+        # For a moment, gRPC holds a message that has arrived three times over.
+        most = min(1.5 * self._room, free / 3)
+        if growth <= most / 1.5:
+            return Pressure.NONE
+        if growth <= most:
+            return Pressure.HIGH
+        return Pressure.SEVERE if growth <= free / 2 else Pressure.CRITICAL
+
+    def _used(self) -> int:
+        _, resident, of_files, _ = os.pread(self._statm, 128, 0).split(maxsplit=3)
+        return (int(resident) - int(of_files)) * mmap.PAGESIZE
+
+
+def memory_limit() -> int:
+    """The container's limit, or else the machine's memory."""
+    found = board.memory()
+    return found.limit_bytes if found else os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def keep_large_blocks() -> None:
+    """Stops glibc from mapping each large message anew: the page faults halve the call rate."""
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    if mallopt := getattr(_LIBC, "mallopt", None):
+        mallopt(mmap_threshold, 32 * MIB)
+        mallopt(trim_threshold, 64 * MIB)
+        # Each arena may keep that much, and gRPC's threads would make many.
+        mallopt(arena_max, 2)
+
+
+def _release_free_memory() -> None:
+    if malloc_trim := getattr(_LIBC, "malloc_trim", None):
+        malloc_trim(0)

@@ -1,0 +1,147 @@
+"""What lies between the clients and the request path: uploads, unread replies, open streams."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from time import monotonic
+
+from lodserve_proto import errors
+from lodserve_server.logs import fields
+from lodserve_server.memory import MemoryGauge, Pressure
+from lodserve_server.request_path import RequestPath
+from lodserve_server.services.connections import hang_up
+from lodserve_server.services.wire import Wire, status_of
+
+log = logging.getLogger(__name__)
+
+DROP_REASONS = ("slow_request", "unread_reply", "idle_stream", "memory")
+
+# Uploads over loopback grow by tens of megabytes in this time.
+_CHECK_SECONDS = 0.02
+# While others are being refused, a slow client gets this share of its time.
+_CROWDED_PATIENCE = 0.1
+_SHORT_OF_MEMORY = "the server is busy: uploads and calls fill its memory (--max-in-flight-size)"
+
+
+class Traffic:
+    """One timer watches every call, since a timer for each would slow small calls."""
+
+    def __init__(self, path: RequestPath, gauge: MemoryGauge, stopping: asyncio.Event) -> None:
+        self._settings = path.settings
+        self._gauge = gauge
+        self._stopping = stopping
+        self._timer: asyncio.TimerHandle | None = None
+        self._interrupting: dict[Wire, asyncio.Task[None]] = {}
+        self._pressure = Pressure.NONE
+        self.path = path
+        self.calls = 0  # Inference calls and streams, from their headers to their last byte.
+        self.streams = 0
+        self.dropped: Counter[str] = Counter(dict.fromkeys(DROP_REASONS, 0))
+        # Who is being waited for, and since when.
+        self.uploading: dict[Wire, float] = {}
+        self.listening: dict[Wire, float] = {}
+        self.sending: dict[Wire, float] = {}
+
+    def admit_query(self) -> None:
+        if self._timer is None:
+            self._wake()
+
+    def admit_watcher(self) -> None:
+        self.admit_query()
+        if self._pressure is Pressure.CRITICAL:
+            raise errors.OverloadedError(_SHORT_OF_MEMORY)
+
+    def admit_call(self) -> None:
+        """Refusing now, before the message is read, costs almost nothing."""
+        if self._timer is None:
+            self._wake()
+        if self._stopping.is_set():
+            raise errors.UnavailableError("the server is stopping")
+        if self._pressure:
+            raise errors.OverloadedError(_SHORT_OF_MEMORY)
+
+    def admit_stream(self) -> None:
+        self.admit_call()
+        if self.streams >= (most := self._settings.max_streams):
+            raise errors.OverloadedError(
+                f"the server is busy: it has no room for another stream (--max-streams {most})"
+            )
+
+    async def drained(self) -> None:
+        while self.calls:
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def check(self) -> None:
+        admission = self.path.admission
+        self._pressure = self._gauge.read(quiet=not (admission.bytes or self.uploading))
+        if self._pressure >= Pressure.SEVERE:
+            self._shed()
+
+        patience = self._settings.client_timeout
+        if self._pressure or admission.bytes > admission.max_bytes / 2:
+            patience *= _CROWDED_PATIENCE
+        if slow := _waiting_longer(self.uploading, patience):
+            message = f"the request did not arrive within {patience:g} s (--client-timeout)"
+            self._drop(slow, "slow_request", errors.DeadlineExceededError(message))
+        if stalled := _waiting_longer(self.sending, patience):
+            self._hang_up(stalled, "unread_reply")
+        if (most := self._settings.idle_timeout) and (
+            idle := _waiting_longer(self.listening, most)
+        ):
+            message = f"the stream was idle for {most:g} s (--idle-timeout)"
+            self._drop(idle, "idle_stream", errors.DeadlineExceededError(message))
+
+    def _wake(self) -> None:
+        self._gauge.read(quiet=True)  # A second reading tells that the first one is steady.
+        self._tick()
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._tick_if_needed)
+        self.check()
+
+    def _tick_if_needed(self) -> None:
+        self._timer = None
+        if self.calls or self.uploading or self.listening or self.sending:
+            self._tick()
+
+    def _shed(self) -> None:
+        """Drops the newer half, as their sizes are unknown. Streams go last: most are innocent."""
+        wires = [*self.uploading]
+        if self._pressure is Pressure.CRITICAL and len(wires) <= 1:
+            wires += self.listening
+        wires = wires[len(wires) // 2 :]
+        self._drop(wires, "memory", errors.OverloadedError(_SHORT_OF_MEMORY))
+        if stalled := [wire for wire in wires if wire in self.sending]:
+            hang_up([wire.context.peer() for wire in stalled])
+
+    def _drop(self, wires: Iterable[Wire], reason: str, error: errors.LodserveError) -> None:
+        for wire in wires:
+            if wire not in self._interrupting:
+                self._record(wire, reason)
+                self._interrupting[wire] = asyncio.create_task(self._interrupt(wire, error))
+
+    async def _interrupt(self, wire: Wire, error: errors.LodserveError) -> None:
+        try:
+            await wire.interrupt_read(status_of(error))
+        finally:
+            del self._interrupting[wire]
+
+    def _hang_up(self, wires: list[Wire], reason: str) -> None:
+        hang_up([wire.context.peer() for wire in wires])
+        for wire in wires:
+            self._record(wire, reason)
+            self.sending[wire] = float("inf")
+
+    def _record(self, wire: Wire, reason: str) -> None:
+        self.dropped[reason] += 1
+        log.warning("dropped a client", extra=fields(peer=wire.context.peer(), reason=reason))
+
+
+def _waiting_longer(waiting: Mapping[Wire, float], seconds: float) -> list[Wire]:
+    cutoff = monotonic() - seconds
+    return [wire for wire, since in waiting.items() if since < cutoff]

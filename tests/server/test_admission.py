@@ -1,0 +1,75 @@
+"""Shedding: by bytes in flight, by the wait that a call would have, and while stopping."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import lodserve
+from lodserve import Client
+from lodserve._messages import encode_request
+from lodserve_server.admission import Admission, Line
+from lodserve_server.settings import Settings
+from support.raw import RUN, RawConnection
+from support.server import Server, wait_until
+from support.slow import slow_call
+
+MIB = 1 << 20
+
+
+def floats(size):
+    return {"X": np.zeros(size // 4, np.float32)}
+
+
+def test_bytes_in_flight_tell_too_large_from_busy():
+    with (
+        Server("--max-in-flight-size", "5MiB", "--client-timeout", 600) as server,
+        Client(server.address) as client,
+    ):
+        with pytest.raises(lodserve.TooLargeError, match="--max-in-flight-size is 5"):
+            client.run("softmax", floats(3 * MIB))
+        with RawConnection(server.address) as raw:
+            raw.send(raw.open(RUN), encode_request("softmax", floats(2 * MIB), None, None))
+            wait_until(lambda: server.metric("lodserve_requests_total", code="OK"))
+            with pytest.raises(lodserve.OverloadedError, match="--max-in-flight-size is 5"):
+                client.run("softmax", floats(2 * MIB))
+            client.run("softmax", floats(MIB))
+        wait_until(lambda: server.metric("lodserve_in_flight_bytes") == 0)
+        client.run("softmax", floats(2 * MIB))
+        results = list(client.stream("softmax", [floats(MIB // 2)] * 40))
+        assert [result["Out"].data.size for result in results] == [MIB // 8] * 40
+        wait_until(lambda: server.metric("lodserve_in_flight_bytes") == 0)
+
+
+def test_a_call_that_would_wait_past_its_deadline_is_refused():
+    admission, line = Admission(SimpleNamespace(size=2), Settings()), Line()
+    for _ in range(100):
+        line.learn(seconds=0.3, rounds=3)
+    assert [admission.enter(line, timeout=0.01) for _ in range(2)] == [1, 1]
+    assert [admission.enter(line, timeout=0.4) for _ in range(2)] == [2, 2]
+    with pytest.raises(lodserve.OverloadedError, match=r"behind 4 others.*0\.3 s of the 0\.4 s"):
+        admission.enter(line, timeout=0.4)
+    assert admission.enter(line, timeout=None) == 3
+    assert admission.enter(Line(), timeout=0.4) == 1
+
+
+def test_a_stopping_server_reports_so_and_refuses_new_calls_until_it_is_drained():
+    with (
+        Server("--grace", 600) as server,
+        grpc.insecure_channel(server.address) as channel,
+        ThreadPoolExecutor() as threads,
+    ):
+        run, health = channel.unary_unary(RUN), health_pb2_grpc.HealthStub(channel)
+        endless = run.future(encode_request(*slow_call(), None))
+        wait_until(lambda: server.metric("lodserve_in_flight_requests"))
+        stopped = threads.submit(server.stop)
+        not_serving = health_pb2.HealthCheckResponse.NOT_SERVING
+        wait_until(lambda: health.Check(health_pb2.HealthCheckRequest()).status == not_serving)
+        refused = run.future(encode_request("softmax", floats(4), None, None))
+        assert refused.code() == grpc.StatusCode.UNAVAILABLE
+        assert not endless.done()
+        endless.cancel()
+        assert stopped.result() == 0
