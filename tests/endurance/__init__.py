@@ -1,0 +1,1 @@
+"""Long runs against a real server: `make soak` and `make overload`."""
