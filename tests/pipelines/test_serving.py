@@ -11,7 +11,7 @@ import lodserve
 from lodserve import Client, Tensor
 from lodserve_kernels import run
 from support.golden import assert_same
-from support.pipelines import onnx_model, scaling_model, write_pipeline
+from support.pipelines import many_products, scaling_model, write_pipeline
 from support.server import Server, wait_until
 
 SCALE = """
@@ -74,12 +74,6 @@ max_batch = 100000
 [outputs]
 Out = "model"
 """
-
-
-def many_products(count):
-    nodes = [("MatMul", [f"x{i}", "x0"], f"x{i + 1}", {}) for i in range(count)]
-    port = ("float32", ["N", "M"])
-    return onnx_model(nodes, {"x0": port}, {f"x{count}": port})
 
 
 @pytest.fixture(scope="module")

@@ -189,3 +189,17 @@ def test_a_bad_choice_is_refused(tmp_path, choice, message):
 def test_format_cpus():
     assert format_cpus([6, 3, 0, 1, 2, 2, 8, 9]) == "0-3,6,8-9"
     assert format_cpus([]) == ""
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cpus", "reason"),
+    [
+        ([0, 1, 2, 4], "2", "the listed cores (2), without CPU 3, which it may no longer use"),
+        ([0, 4, 5], "4-5", "the fastest class of cores (4-5); none of the listed cores (2-3)"),
+    ],
+)
+def test_a_running_server_keeps_what_is_left_of_its_list(tmp_path, allowed, cpus, reason):
+    make_board(tmp_path, "rk3588")
+    plan = plan_cores("2-3", root=tmp_path, allowed=allowed, strict=False)
+    assert chosen(plan) == cpus
+    assert reason in plan.reason

@@ -59,3 +59,34 @@ def scaling_model(factor, batch="N"):
     return onnx_model(
         [("Mul", ["x", "k"], "y", {})], {"x": port}, {"y": port}, k=np.float32(factor)
     )
+
+
+def many_products(count):
+    """A model that is slow on a large square matrix."""
+    nodes = [("MatMul", [f"x{i}", "x0"], f"x{i + 1}", {}) for i in range(count)]
+    port = ("float32", ["N", "M"])
+    return onnx_model(nodes, {"x0": port}, {f"x{count}": port})
+
+
+# Leaves NUMBER.started in the pipelines folder, and waits there for NUMBER.go. Zero passes.
+_GATE = """
+import pathlib, time
+
+def wait(x):
+    if number := int(x.data.flat[0]):
+        root = pathlib.Path(__file__).parents[1]
+        (root / f"{number}.started").touch()
+        while not (root / f"{number}.go").exists():
+            time.sleep(0.005)
+    return x
+"""
+
+
+def write_gate(root):
+    """The pipeline `gate`, whose calls hold a worker until the test lets them go."""
+    text = """
+        inputs.X = "float32"
+        steps.wait = { python = "gate.py:wait", inputs.x = "X" }
+        outputs.Out = "wait"
+    """
+    write_pipeline(root / "gate", text, gate_py=_GATE)

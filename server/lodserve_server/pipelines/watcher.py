@@ -140,7 +140,7 @@ class Watcher:
         name, resources = state.name, self._resources
         folder = self._root / name
         # A thread of its own: loads that hang would use up shared ones, or the workers.
-        thread = ThreadPoolExecutor(1, "lodserve-load")
+        thread = ThreadPoolExecutor(1)
         try:
             pipeline = await asyncio.wrap_future(thread.submit(_proven, folder, resources))
             has_changed = await asyncio.to_thread(_fingerprint, folder) != state.tried
@@ -190,6 +190,8 @@ class Watcher:
 
 def _proven(folder: Path, resources: Resources) -> Pipeline | BaseException:
     """Returns its error, since a future gives some, such as StopIteration, a meaning of its own."""
+    with suppress(OSError):  # A model's threads inherit the name, which `top -H` shows.
+        Path("/proc/thread-self/comm").write_text("lodserve-model")
     try:
         pipeline = load_pipeline(folder, resources)
         dry_run(pipeline)

@@ -1,0 +1,110 @@
+"""Reloads that hang, and very many of them."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from lodserve import Client
+from support.pipelines import scaling_model, write_pipeline
+from support.server import Server, wait_until
+
+RELOADS = int(os.environ.get("LODSERVE_TEST_RELOADS", 50))
+
+PIPELINE = """
+threads = "latency"
+inputs.X = { type = "float32", shape = [-1, 2] }
+steps.model = { model = "model.onnx", input = "X" }
+steps.f = { python = "steps.py:f", inputs.x = "model" }
+outputs.Out = "f"
+"""
+# A version that was never freed would show as a megabyte.
+CENSUS = """
+import dataclasses, sys
+
+WEIGHTS = b"x" * (1 << 20)
+
+@dataclasses.dataclass
+class Version:
+    number: int = NUMBER
+
+def f(x):
+    return [Version().number, len(sys.modules)]
+"""
+
+
+def publish(folder, source):
+    """In one piece."""
+    (folder / ".steps.py").write_text(source)
+    (folder / ".steps.py").replace(folder / "steps.py")
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pipelines")
+    for name in ("a", "b", "c"):
+        write_pipeline(
+            root / name, PIPELINE, model_onnx=scaling_model(1), steps_py="f = lambda x: [0]"
+        )
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    with Server(
+        "--pipelines", root, "--reload-interval", 0.002, "--log-level", "warning"
+    ) as running:
+        yield running
+        assert running.stop() == 0
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with Client(server.address) as connected:
+        yield connected
+
+
+def answer(client, name):
+    return client.run(name, {"X": [[1, 1]]})["Out"].data.tolist()
+
+
+def test_reloads_leak_nothing(server, client, root):
+    process = Path(f"/proc/{server.process.pid}")
+
+    def reload(numbers):
+        for number in numbers:
+            publish(root / "a", CENSUS.replace("NUMBER", str(number)))
+            wait_until(lambda number=number: answer(client, "a")[0] == number)
+        resident = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        threads, files = (len(list((process / name).iterdir())) for name in ("task", "fd"))
+        return resident, threads, files, answer(client, "a")[1]
+
+    resident, threads, files, modules = reload(range(1, 21))
+    after = reload(range(21, 21 + RELOADS))
+    assert after[0] < 1.05 * resident
+    assert after[1] <= threads + 8  # The pools of gRPC and asyncio grow a little.
+    assert after[2] <= files + 2  # A scan may be under way.
+    assert after[3] == modules
+
+
+def test_a_load_that_hangs_holds_up_nothing_else(server, client, root):
+    def errors():
+        return {each.name: each.error for each in client.status().pipelines}
+
+    gate = root / "go"
+    hang = (
+        f"import os, time\ndef hang():\n while not os.path.exists({str(gate)!r}): time.sleep(.01)\n"
+    )
+    try:
+        publish(root / "b", f"{hang}def f(x):\n hang()\n return [1]")
+        wait_until(lambda: "still loading" in errors()["b"])
+        assert answer(client, "b") == [0]
+        publish(root / "c", "f = lambda x: [2]")
+        wait_until(lambda: answer(client, "c") == [2])
+        publish(root / "b", "f = lambda x: [3]")
+        wait_until(lambda: answer(client, "b") == [3])
+    finally:
+        gate.touch()
+    publish(root / "c", "f = lambda x: [4]")
+    wait_until(lambda: answer(client, "c") == [4])
+    assert (answer(client, "b"), errors()["b"]) == ([3], "")
