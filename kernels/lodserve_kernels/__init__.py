@@ -9,6 +9,7 @@ out["Out"].data
 from collections import Counter
 from collections.abc import Mapping
 
+from lodserve_kernels.limits import Limits
 from lodserve_kernels.registry import find_operator
 from lodserve_kernels.reuse import LastCall, is_time_to_learn
 from lodserve_proto.attributes import as_attributes
@@ -17,7 +18,7 @@ from lodserve_proto.tensor import Input, Tensor, as_tensors
 
 __all__ = ["Tensor", "run"]
 
-_MAX_OUTPUT_BYTES = 1 << 30
+_LIMITS = Limits()
 
 _last_calls: dict[str, LastCall | None] = {}
 _misses: Counter[str] = Counter()
@@ -34,7 +35,7 @@ def run(
     try:
         tensors = as_tensors(inputs)
         plan = operator.plan(tensors, as_attributes(attrs))
-        plan.check_size(_MAX_OUTPUT_BYTES)
+        plan.hold_to(_LIMITS)
         _misses[name] += 1
         if is_time_to_learn(_misses[name]):
             _last_calls[name] = LastCall.of(operator.signature, tensors, attrs, plan)

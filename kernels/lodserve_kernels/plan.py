@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from lodserve_kernels import isa
+from lodserve_kernels.limits import UNLIMITED, Limits
 from lodserve_kernels.signature import Signature
 from lodserve_proto.attributes import Attribute
 from lodserve_proto.dtypes import NUMPY_DTYPES, Array, dtype_name
@@ -15,6 +16,9 @@ from lodserve_proto.errors import TooLargeError
 from lodserve_proto.lod import Lod
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
 from lodserve_proto.wording import byte_size
+
+# Known by its identity, so that no caller's int can pass for it. As it is, it allows anything.
+WORK_LIMIT = np.int64(UNLIMITED)
 
 
 @dataclass(slots=True)
@@ -43,24 +47,43 @@ class Plan:
 
     Without `finish`, the buffers are the results, and may lie inside the reply itself. Where
     sizes depend on the data, `outputs` holds upper bounds and `finish` cuts the buffers down.
+
+    Each element that is read or written is a step of work, and `steps` adds to those. Where work
+    depends on the data, end `args` with WORK_LIMIT, and count in the kernel (see work.h).
+    `scratch` is the bytes that the kernel allocates, where they can dwarf its inputs and outputs.
     """
 
     outputs: dict[str, Output]
     work: str | Callable[..., object]
     args: tuple[object, ...]
     finish: Callable[..., dict[str, Tensor]] | None = None
+    steps: int = 0
+    scratch: int = 0
 
-    def check_size(self, limit: int) -> None:
-        total = 0
+    def hold_to(self, limits: Limits, elements_read: int = 0) -> None:
+        """Refuses a plan that is past the limits, and tells a metered kernel what it may spend."""
+        total, steps = 0, self.steps + elements_read
         for name, output in self.outputs.items():
-            size = output.nbytes
+            size, elements = output.nbytes, math.prod(output.shape)
             total += size
+            steps += elements
             # NumPy refuses even an empty array if its other dimensions overflow.
-            if total > limit or (size == 0 and math.prod(filter(None, output.shape)) >= 1 << 59):
+            if total > limits.max_output_size or (
+                size == 0 and math.prod(filter(None, output.shape)) >= 1 << 59
+            ):
                 raise TooLargeError(
                     f"output {name} of shape {list(output.shape)} takes the result past "
-                    f"the output limit of {byte_size(limit)}"
+                    f"{limits.output_limit()}"
                 )
+        if total + self.scratch > limits.max_output_size:
+            raise TooLargeError(
+                f"{byte_size(self.scratch)} of scratch memory and {byte_size(total)} of outputs "
+                f"are past {limits.output_limit()}"
+            )
+        if steps > limits.max_work:
+            raise limits.refusal("max_work", f"the call takes {steps} steps of work")
+        if self.args and self.args[-1] is WORK_LIMIT:
+            self.args = (*self.args[:-1], limits.max_work)
 
     def results(self, buffers: Sequence[Array]) -> dict[str, Tensor]:
         if self.finish is not None:

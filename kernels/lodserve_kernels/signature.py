@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lodserve_proto.attributes import Attribute, Scalar
-from lodserve_proto.dtypes import NUMPY_DTYPES, convert, dtype_name
+from lodserve_proto.dtypes import NUMPY_DTYPES, Array, convert, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
 from lodserve_proto.wording import shown, unknown_name
@@ -53,6 +53,13 @@ class Slot:
             "join them with np.stack or Tensor.from_sequences"
         )
 
+    def conversion_of(self, data: Array) -> str | None:
+        """What numbers of a dtype that is not among `dtypes` would become."""
+        numeric = [name for name in self.dtypes if name in NUMPY_DTYPES]
+        is_float = data.dtype.kind == "f"
+        alike = [name for name in numeric if (NUMPY_DTYPES[name].kind == "f") == is_float]
+        return next(iter(alike or numeric), None)
+
     def _check_tensor(self, tensor: Tensor) -> Tensor:
         data, lod = tensor.data, tensor.lod
         if not self.rank[0] <= data.ndim <= self.rank[1]:
@@ -81,17 +88,15 @@ class Slot:
 
     def _convert(self, tensor: Tensor, dtype: str) -> Tensor:
         data = tensor.data
-        numeric = [name for name in self.dtypes if name in NUMPY_DTYPES]
-        if not numeric and data.size == 0:
+        wanted = self.conversion_of(data)
+        if not wanted and data.size == 0:
             return trusted_tensor(data.astype(object), tensor.lod)
-        if not numeric or dtype not in NUMPY_DTYPES:
+        if not wanted or dtype not in NUMPY_DTYPES:
             raise InvalidArgumentError(
                 f"{self.name} has dtype {dtype}, but must be {' or '.join(self.dtypes)}"
             )
-        is_float = data.dtype.kind == "f"
-        alike = [name for name in numeric if (NUMPY_DTYPES[name].kind == "f") == is_float]
         try:
-            return trusted_tensor(convert(data, (alike or numeric)[0]), tensor.lod)
+            return trusted_tensor(convert(data, wanted), tensor.lod)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{self.name} {error}") from None
 

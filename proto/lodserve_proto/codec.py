@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 
 from lodserve_proto import payload, wire
 from lodserve_proto.attributes import Attribute
-from lodserve_proto.dtypes import NUMERIC, TEXT, dtype_name
+from lodserve_proto.dtypes import NUMERIC, TEXT, Array, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.lod import Lod, checked_lod
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
@@ -25,6 +25,7 @@ DTYPE_CODES: dict[str, Any] = {
 }
 DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
 
+_VALUES_AT_ONCE = 1 << 16
 _RAW_FIELD = tensor_pb2.Tensor.RAW_DATA_FIELD_NUMBER
 _VALUE_FIELDS = {name: f"{name.rstrip('0123456789')}_values" for name in DTYPE_CODES}
 _VALUE_FIELDS["float64"] = "double_values"
@@ -59,7 +60,11 @@ def parse(kind: type[_Message], message: bytes) -> _Message:
     try:
         return kind.FromString(message)
     except DecodeError:
-        raise InvalidArgumentError(f"the message is not a valid {kind.__name__}") from None
+        raise malformed(kind) from None
+
+
+def malformed(kind: type[Message]) -> InvalidArgumentError:
+    return InvalidArgumentError(f"the message is not a valid {kind.__name__}")
 
 
 def parse_in_place(
@@ -81,6 +86,7 @@ def decode_tensors(
     messages: Sequence[tensor_pb2.Tensor],
     payloads: Mapping[int, memoryview],
     read_shared: Callable[[tensor_pb2.RegionSpan], memoryview] | None = None,
+    count_strings: Callable[[int], None] | None = None,
 ) -> Tensors:
     tensors: Tensors = {}
     for index in range(len(messages)):
@@ -92,7 +98,7 @@ def decode_tensors(
                 if raw or any(getattr(message, field) for field in _VALUE_FIELDS.values()):
                     raise InvalidArgumentError("it has both shared and data of its own; use one")
                 raw = read_shared(message.shared)
-            tensor = _decode_tensor(message, raw)
+            tensor = _decode_tensor(message, raw, count_strings)
         except InvalidArgumentError as error:
             raise error.within(plain(name) or f"tensor {index}") from None
         earlier = tensors.setdefault(name, tensor)
@@ -123,7 +129,7 @@ def shared_tensor(name: str, tensor: Tensor, span: tensor_pb2.RegionSpan) -> byt
 def encode_as_values(name: str, tensor: Tensor) -> tensor_pb2.Tensor:
     dtype = dtype_name(tensor.data)
     message = _header(name, dtype, tensor.data.shape, tensor.lod)
-    getattr(message, _VALUE_FIELDS[dtype]).extend(tensor.data.reshape(-1).tolist())
+    _extend(getattr(message, _VALUE_FIELDS[dtype]), tensor.data.reshape(-1))
     return message
 
 
@@ -158,11 +164,19 @@ def decode_attributes(messages: Mapping[str, tensor_pb2.Attribute]) -> dict[str,
 def _header(name: str, dtype: str, shape: Iterable[int], lod: Lod) -> tensor_pb2.Tensor:
     message = tensor_pb2.Tensor(name=name, dtype=DTYPE_CODES[dtype], shape=shape)
     for level in lod:
-        message.lod.add(offsets=level.tolist())
+        _extend(message.lod.add().offsets, level)
     return message
 
 
-def _decode_tensor(message: tensor_pb2.Tensor, raw: bytes | memoryview) -> Tensor:
+def _extend(field: Any, values: Array) -> None:
+    """In pieces, as a Python number takes five times the room of an int64."""
+    for start in range(0, len(values), _VALUES_AT_ONCE):
+        field.extend(values[start : start + _VALUES_AT_ONCE].tolist())
+
+
+def _decode_tensor(
+    message: tensor_pb2.Tensor, raw: bytes | memoryview, count_strings: Callable[[int], None] | None
+) -> Tensor:
     dtype = DTYPE_NAMES.get(message.dtype)
     if dtype is None:
         raise InvalidArgumentError(f"dtype is {message.dtype}, which is not a valid DataType")
@@ -172,7 +186,7 @@ def _decode_tensor(message: tensor_pb2.Tensor, raw: bytes | memoryview) -> Tenso
     if raw and values:
         raise InvalidArgumentError(f"both raw_data and {field} are set; use one")
     if raw:
-        data = payload.from_raw(raw, dtype, shape)
+        data = payload.from_raw(raw, dtype, shape, count_strings)
     elif values or 0 in shape:
         data = payload.from_values(values, dtype, shape)
     else:

@@ -88,6 +88,6 @@ def _check_level(offsets: Offsets, depth: int, end: int, end_meaning: str) -> No
     else:
         return
     if offsets.size and offsets.min() >= 0 and offsets.sum() == end:
-        suggestion = shown(offsets_of(offsets)[:9].tolist())
+        suggestion = shown(offsets_of(offsets[:8]).tolist())
         problem += f"; these look like lengths, and a LoD holds offsets: {suggestion}"
     raise InvalidArgumentError(f"LoD level {depth} {problem}")

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,20 @@ def checked_shape(dimensions: Sequence[int]) -> tuple[int, ...]:
     return shape
 
 
-def from_raw(raw: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
-    """For numbers, a read-only view of `raw` that may be unaligned."""
+def from_raw(
+    raw: bytes | memoryview,
+    dtype: str,
+    shape: tuple[int, ...],
+    count_strings: Callable[[int], None] | None = None,
+) -> Array:
+    """For numbers, a read-only view of `raw` that may be unaligned.
+
+    For text, `count_strings` is first told how many elements will be built, and may refuse.
+    """
     numeric = NUMPY_DTYPES.get(dtype)
     if numeric is None:
+        if count_strings:
+            count_strings(min(math.prod(shape), len(raw) // _LENGTH.size))
         return from_values(_unpack_text(raw, dtype, math.prod(shape)), dtype, shape)
     expected = math.prod(shape) * numeric.itemsize
     if len(raw) != expected:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import TypeVar
 
+from lodserve_kernels.limits import Limits
 from lodserve_kernels.plan import Target
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.exchange import Exchange
@@ -12,13 +13,14 @@ _Value = TypeVar("_Value")
 
 
 class Preparation:
-    def __init__(self, target: Target, exchange: Exchange, max_output_size: int) -> None:
+    def __init__(self, target: Target, exchange: Exchange, limits: Limits) -> None:
         self.target = target
         self.exchange = exchange
         self.inputs, attrs, self._wanted = exchange.decode()
         target.signature.check_outputs(self._wanted)
+        elements = limits.check_inputs(target.signature, self.inputs)
         plan = self.plan = target.plan(self.inputs, attrs)
-        plan.check_size(max_output_size)
+        plan.hold_to(limits, elements)
         self.checked_at = perf_counter()
 
         reserved = {} if plan.finish else exchange.reserve(_select(plan.outputs, self._wanted))

@@ -76,7 +76,7 @@ class Repeats:
 def _repeat_of(call: Preparation) -> Repeat | None:
     exchange, target, plan = call.exchange, call.target, call.plan
     reusable = reusable_args(target.signature, call.inputs, plan)
-    raw = exchange.raw_inputs()
+    raw = exchange.raw_inputs() if reusable else {}
     if not reusable or any(name not in raw for _, name in reusable[1]):
         return None
     args, blanks = reusable

@@ -53,7 +53,7 @@ class RequestPath:
                     call, checked = None, perf_counter()
                     work, args = repeat.work, repeat.bind(exchange)
                 else:
-                    call = Preparation(target, exchange, self.settings.max_output_size)
+                    call = Preparation(target, exchange, self.settings.limits)
                     reserved = admission.reserve(call.nbytes())  # Its buffers are untouched so far.
                     work, args, checked = call.plan.work, call.args, call.checked_at
                 submitted = perf_counter()

@@ -1,11 +1,14 @@
 """The server's settings. Each field is a flag of `lodserve serve`, and a LODSERVE_* variable."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import click
+
+from lodserve_kernels.limits import UNLIMITED, Limits
 
 MIB = 1 << 20
 
@@ -71,9 +74,45 @@ class Settings:
     max_message_size: int = _setting(
         64 * MIB, "The largest request or reply.", type=ByteSize(2**31 - 1), show_default="64MiB"
     )
+    max_header_size: int = _setting(
+        256 * 1024,
+        "The most bytes of names, shapes and attributes in a request.",
+        type=ByteSize(),
+        show_default="256KiB",
+    )
+    max_tensors: int = _setting(
+        1024,
+        "The most input tensors in a call.",
+        type=click.IntRange(1, UNLIMITED),
+        metavar="COUNT",
+    )
+    max_rank: int = _setting(
+        8, "The most dimensions of an input.", type=click.IntRange(1, 32), metavar="COUNT"
+    )
+    max_lod_depth: int = _setting(
+        8, "The most LoD levels of an input.", type=click.IntRange(0, 32), metavar="COUNT"
+    )
+    max_values: int = _setting(
+        4_000_000,
+        "The most LoD offsets, indices and listed values in a message.",
+        type=click.IntRange(1, UNLIMITED),
+        metavar="COUNT",
+    )
+    max_strings: int = _setting(
+        250_000,
+        "The most strings in a message's tensors.",
+        type=click.IntRange(1, UNLIMITED),
+        metavar="COUNT",
+    )
+    max_work: int = _setting(
+        4_000_000_000,
+        "The most steps of work that one operator may take.",
+        type=click.IntRange(1, UNLIMITED),
+        metavar="COUNT",
+    )
     max_output_size: int = _setting(
         256 * MIB,
-        "The most that one operator may allocate for its outputs.",
+        "The most that one operator may allocate for its outputs and scratch memory.",
         type=ByteSize(),
         show_default="256MiB",
     )
@@ -133,3 +172,8 @@ class Settings:
         "The least level to log; debug adds a line for every call.",
         type=click.Choice(["debug", "info", "warning", "error"], False),
     )
+
+    @cached_property
+    def limits(self) -> Limits:
+        flags = [each.name for each in fields(Limits) if each.name.startswith("max_")]
+        return Limits(**{name: getattr(self, name) for name in flags}, on_server=True)

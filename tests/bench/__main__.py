@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import batching, detect, kernel_table, peers, round_trip, shared_memory, streams
+from bench import batching, detect, kernel_table, peers, round_trip, scaling, shared_memory, streams
 from bench.row import COPY, OURS
 from lodserve_kernels import isa
 
@@ -61,7 +61,12 @@ def main(patterns, isa_name, rounds, json_file):
     if streamed := streams.measure(wanted, math.ceil(rounds / 3)):
         report["streams"] = streamed
         print("\n" + streams.summary(streamed))
-    if not (kernels or photos or loads or streamed or {"batching", "shared_memory"} & set(report)):
+    for title, headings, lines in scaling.measure(wanted, math.ceil(rounds / 5)):
+        report.setdefault("scaling", {})[title] = [headings, *lines]
+        print("\n" + title)
+        print_table(headings, lines)
+    others = {"batching", "shared_memory", "scaling"} & set(report)
+    if not (kernels or photos or loads or streamed or others):
         raise click.UsageError(f"no row matches {' or '.join(patterns)}")
     if json_file:
         json.dump(report, json_file, indent=2)

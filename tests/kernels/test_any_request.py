@@ -13,6 +13,7 @@ import pytest
 from hypothesis import settings
 
 from lodserve_kernels import Tensor, isa
+from lodserve_kernels.limits import Limits
 from lodserve_kernels.registry import OPERATORS
 from lodserve_proto.attributes import as_attributes
 from lodserve_proto.dtypes import NUMPY_DTYPES, dtype_name
@@ -214,7 +215,7 @@ def nans(tensor):
 def is_answered(operator, request):
     try:
         plan = operator.plan(request.inputs(), as_attributes(request.attrs))
-        plan.check_size(OUTPUT_LIMIT)
+        plan.hold_to(Limits(max_output_size=OUTPUT_LIMIT))
         first = run_over(plan, 0xFF)
     except LodserveError:
         return False

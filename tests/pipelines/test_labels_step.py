@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from lodserve import InvalidArgumentError, Tensor
+from lodserve_kernels.limits import Limits
 from lodserve_proto.errors import TooLargeError
 from support.pipelines import RESOURCES, load, write_pipeline
 
@@ -60,7 +61,9 @@ def test_a_number_without_a_label_is_named(tmp_path, number):
 
 
 def test_labels_stay_within_the_output_limit(tmp_path):
-    names = naming(tmp_path, "cat", resources=dataclasses.replace(RESOURCES, max_output_size=30))
+    names = naming(
+        tmp_path, "cat", resources=dataclasses.replace(RESOURCES, limits=Limits(max_output_size=30))
+    )
     assert names([0] * 10).data.size == 10
     with pytest.raises(TooLargeError):
         names([0] * 11)

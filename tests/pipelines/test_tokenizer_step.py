@@ -4,6 +4,7 @@ import json
 import pytest
 
 from lodserve import InvalidArgumentError, Tensor
+from lodserve_kernels.limits import Limits
 from lodserve_proto.errors import TooLargeError
 from support.pipelines import RESOURCES, load, write_pipeline
 
@@ -84,7 +85,9 @@ def test_only_the_start_of_a_huge_text_is_read(tmp_path):
 
 
 def test_tokens_stay_within_the_output_limit(tmp_path):
-    tokenize = tokenizing(tmp_path, resources=dataclasses.replace(RESOURCES, max_output_size=480))
+    tokenize = tokenizing(
+        tmp_path, resources=dataclasses.replace(RESOURCES, limits=Limits(max_output_size=480))
+    )
     assert tokenize({"A": ["a"] * 10})["Ids"].data.size == 30
     with pytest.raises(TooLargeError):
         tokenize({"A": ["a"] * 11})

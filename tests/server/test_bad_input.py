@@ -75,7 +75,6 @@ def test_unknown_targets_and_outputs_get_a_suggestion(client):
         ({"shape": [-5]}, "shape [-5] has a negative dimension"),
         ({"shape": [2**62, 2**62]}, "overflows"),
         ({"shape": [0, 2**62, 4], "raw_data": b""}, "overflows"),
-        ({"shape": [1] * 100}, "rank 100"),
         ({"dtype": 0}, "not a valid DataType"),
         ({"dtype": 77}, "dtype is 77"),
         ({"lod": [{"offsets": [3, 2]}]}, "look like lengths"),

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from lodserve_kernels import run
+from lodserve_kernels.limits import Limits
 from lodserve_proto.oip import oip_pb2 as pb
 from lodserve_proto.payload import from_raw, pack_text
 from lodserve_server.catalog import Catalog
@@ -105,13 +106,13 @@ def test_data_is_read_and_written_in_place_and_the_call_is_learned(kind):
     shared = RegionAccess(Regions(Settings()), str)
     message = request("softmax", {"X": np.ones((5000, 8), np.float32)}).SerializeToString()
     for _ in range(2):
-        exchange = kind(message, catalog, 1 << 20, shared)
-        call = Preparation(catalog.find(exchange.target_name()), exchange, 1 << 20)
+        exchange = kind(message, catalog, Limits(), shared)
+        call = Preparation(catalog.find(exchange.target_name()), exchange, Limits())
         repeats.learn(call)
     assert np.shares_memory(call.inputs["X"].data, np.frombuffer(message, np.uint8))
     assert np.shares_memory(call.args[0], np.frombuffer(exchange.reply.message, np.uint8))
     assert call.args[0].ctypes.data % 16 == 0
-    assert repeats.find(kind(message, catalog, 1 << 20, shared))
+    assert repeats.find(kind(message, catalog, Limits(), shared))
 
 
 CLASSES = {"name": "Out", "parameters": {"classification": {"int64_param": 1}}}

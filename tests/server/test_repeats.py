@@ -64,7 +64,7 @@ def test_a_repeated_call_is_not_decoded():
             path = RequestPath(Settings(), Catalog(), pool)
             for size in range(10):
                 request = encode_request("softmax", {"X": np.float32([size, 0])}, None, None)
-                exchange = Watched(request, 1 << 20, RegionAccess(path.regions, str))
+                exchange = Watched(request, path.settings.limits, RegionAccess(path.regions, str))
                 reply = await path.serve(exchange, None, tuple)
                 assert decode_reply(reply)["Out"].data[1] == pytest.approx(1 / (1 + np.exp(size)))
 

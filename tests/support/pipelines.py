@@ -5,13 +5,16 @@ import textwrap
 import numpy as np
 from onnx import helper, numpy_helper
 
+from lodserve_kernels.limits import Limits
 from lodserve_proto.attributes import as_attributes
 from lodserve_proto.tensor import as_tensors
 from lodserve_server.pipelines.dry_run import dry_run
 from lodserve_server.pipelines.loading import load_pipeline
 from lodserve_server.pipelines.scope import Resources
 
-RESOURCES = Resources(fast_cpus=(), pin=False, max_output_size=1 << 28, max_image_pixels=50_000_000)
+RESOURCES = Resources(
+    fast_cpus=(), pin=False, limits=Limits(max_output_size=1 << 28), max_image_pixels=50_000_000
+)
 
 
 def write_pipeline(folder, text, **files):

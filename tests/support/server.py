@@ -13,6 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 LODSERVE = [sys.executable, "-m", "lodserve_server"]
 PATIENCE_SECONDS = 60
+# The default limit on work would refuse slow_call.
+DEFAULTS = {"LODSERVE_PORT": "0", "LODSERVE_METRICS_PORT": "0", "LODSERVE_MAX_WORK": str(10**15)}
 READY = re.compile(r'^Try: |^(\{.*"message": "serving".*\})$', re.M)
 
 
@@ -32,7 +34,7 @@ class Server:
             [*command, "serve", *map(str, flags)],
             stdout=self._output,
             stderr=subprocess.STDOUT,
-            env={**os.environ, "LODSERVE_PORT": "0", "LODSERVE_METRICS_PORT": "0", **(env or {})},
+            env={**os.environ, **DEFAULTS, **(env or {})},
         )
         try:
             wait_until(lambda: READY.search(self.output()) or self.process.poll() is not None)

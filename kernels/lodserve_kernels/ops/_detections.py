@@ -4,13 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from lodserve_kernels.plan import Output, Plan
+from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
 from lodserve_kernels.signature import Attr, Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.tensor import Tensor, trusted_tensor
 
 _INT32_MAX = 2**31 - 1
+_BYTES_PER_CLASS = 448  # A class's first box takes a whole block of the widest vectors.
 
 INPUTS = (
     Slot("BBoxes", "`[N, M, 4]`: each image's boxes, as (x1, y1, x2, y2).", rank=(3, 3)),
@@ -54,8 +55,9 @@ def plan_detections(
     return Plan(
         _outputs(counts_name, images, images * per_image),
         kernel,
-        (boxes, scores, scores.shape, *limits, *args),
+        (boxes, scores, scores.shape, *limits, *args, WORK_LIMIT),
         partial(_cut, counts_name),
+        scratch=_BYTES_PER_CLASS * classes if scores.size else 0,
     )
 
 
@@ -86,8 +88,9 @@ def plan_ragged_detections(
     return Plan(
         _outputs(counts_name, len(lengths), starts.item(-1)),
         kernel,
-        (boxes, scores, shape, *limits, offsets, starts, *args),
+        (boxes, scores, shape, *limits, offsets, starts, *args, WORK_LIMIT),
         partial(_cut, counts_name),
+        scratch=_BYTES_PER_CLASS * classes if scores.size else 0,
     )
 
 

@@ -10,6 +10,8 @@ from lodserve_proto.tensor import Tensor
 # Beyond any JPEG. It bounds the filter tables, and keeps products of sides exact.
 MAX_SIDE = 1 << 16
 SAMPLINGS = ("bilinear", "antialias", "bicubic")
+SCRATCH_PER_IMAGE = 96
+STEPS_PER_RESIZE = 2048  # As in resampler.h.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 IMAGE = Slot(

@@ -1,8 +1,16 @@
 import numpy as np
 
 from lodserve_kernels.declaration import operator
-from lodserve_kernels.ops._pixels import IMAGE, MAX_SIDE, STYLE_ATTRS, image_shapes, style_args
-from lodserve_kernels.plan import Output, Plan
+from lodserve_kernels.ops._pixels import (
+    IMAGE,
+    MAX_SIDE,
+    SCRATCH_PER_IMAGE,
+    STEPS_PER_RESIZE,
+    STYLE_ATTRS,
+    image_shapes,
+    style_args,
+)
+from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
@@ -77,8 +85,14 @@ def crop_boxes(
     columns.flags.writeable = False
     out = Output((int(columns[-1]), 3, height), lod=(by_image, columns))
     cuts = (owners, windows, columns, len(boxes), height)
+    # Refuses the hopeless at once: a filter reads each pixel of each box at least twice.
+    filtered = 0 if sampling == "bilinear" else 2 * int(w @ h)
     return Plan(
-        {"Out": out}, "crop_boxes", ([image.data for image in Image], shapes, *style, *cuts)
+        {"Out": out},
+        "crop_boxes",
+        ([image.data for image in Image], shapes, *style, *cuts, WORK_LIMIT),
+        steps=STEPS_PER_RESIZE * len(boxes) + filtered,
+        scratch=SCRATCH_PER_IMAGE * count,
     )
 
 

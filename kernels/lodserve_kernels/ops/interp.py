@@ -152,7 +152,11 @@ def _plan(
         )
     steps = map(_step, old, size, scale or (None, None), (align_corners, align_corners))
     out = Output(shape, dtype_name(x))
-    return Plan({"Out": out}, kernel, (x, (planes, *old, *size, pixel), *steps, mode))
+    # Tables with an entry for each output row, and for each word or byte of one.
+    words = pixel if pixel % 4 else pixel // 4
+    scratch = 24 * (size[0] + size[1] * words) if x.size else 0
+    args = (x, (planes, *old, *size, pixel), *steps, mode)
+    return Plan({"Out": out}, kernel, args, scratch=scratch)
 
 
 def _step(old: int, new: int, scale: float | None, align_corners: bool) -> float:

@@ -1,8 +1,16 @@
 import numpy as np
 
 from lodserve_kernels.declaration import operator
-from lodserve_kernels.ops._pixels import IMAGE, MAX_SIDE, STYLE_ATTRS, image_shapes, style_args
-from lodserve_kernels.plan import Output, Plan
+from lodserve_kernels.ops._pixels import (
+    IMAGE,
+    MAX_SIDE,
+    SCRATCH_PER_IMAGE,
+    STEPS_PER_RESIZE,
+    STYLE_ATTRS,
+    image_shapes,
+    style_args,
+)
+from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
@@ -94,7 +102,9 @@ def prepare_image(
     return Plan(
         {"Out": out, "Transform": Output((count, 6))},
         "prepare_image",
-        ([image.data for image in Image], shapes, *style, *placing),
+        ([image.data for image in Image], shapes, *style, *placing, WORK_LIMIT),
+        steps=STEPS_PER_RESIZE * count,
+        scratch=SCRATCH_PER_IMAGE * count,
     )
 
 

@@ -1,5 +1,6 @@
 """The operators that pick the best scores."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -82,7 +83,7 @@ def top_k_v2(X: Tensor, k: int, axis: int, largest: bool, **_: bool) -> Plan:
     _check_count(size)
     axis %= x.ndim
     outputs = _best((*x.shape[:axis], k, *x.shape[axis + 1 :]), X.lod if axis else ())
-    return Plan(outputs, "top_k_v2", (x, outer, size, inner, k, largest))
+    return _selecting(Plan(outputs, "top_k_v2", (x, outer, size, inner, k, largest)), size, k)
 
 
 @operator(
@@ -118,7 +119,8 @@ def sequence_top_k(X: Tensor, k: int, largest: bool) -> Plan:
     _check_count(len(x))
     kept = offsets_of(np.minimum(offsets[1:] - offsets[:-1], min(k, len(x))))
     outputs = _best((kept.item(-1), *x.shape[1:]), (*X.lod[:-1], kept))
-    return Plan(outputs, "sequence_top_k", (x, offsets, kept, len(offsets) - 1, largest))
+    args = (x, offsets, kept, len(offsets) - 1, largest)
+    return _selecting(Plan(outputs, "sequence_top_k", args), len(x), k)
 
 
 @operator(
@@ -206,6 +208,14 @@ def ctc_greedy_decode(X: Tensor, Length: Tensor | None, blank: int, from_logits:
 
 def _best(shape: tuple[int, ...], lod: Lod) -> dict[str, Output]:
     return {"Out": Output(shape, lod=lod), "Indices": Output(shape, "int64", lod)}
+
+
+def _selecting(plan: Plan, longest: int, k: int) -> Plan:
+    """Adds the cost of sorting the best `k` of rows that have at most `longest` values."""
+    if kept := math.prod(plan.outputs["Out"].shape):
+        plan.steps = 8 * kept * min(k, longest).bit_length()
+        plan.scratch = 16 * min(8 * k, longest)
+    return plan
 
 
 def _check_count(count: int) -> None:

@@ -1,6 +1,6 @@
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._rois import image_offsets, rois_num_slot
-from lodserve_kernels.plan import Output, Plan
+from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
@@ -60,5 +60,7 @@ def roi_align(
     return Plan(
         {"Out": Output((len(rois), x.shape[1], *pooled))},
         "roi_align",
-        (x, rois, offsets, x.shape, *pooled, spatial_scale, sampling_ratio, aligned),
+        (x, rois, offsets, x.shape, *pooled, spatial_scale, sampling_ratio, aligned, WORK_LIMIT),
+        # One region's taps: for each cell and each bin along either axis.
+        scratch=32 * sum(x.shape[2:]) + 80 * sum(pooled) if x.size and rois.size else 0,
     )

@@ -23,9 +23,11 @@ struct Scores {
 class BestFirst {
  public:
   // Candidates score above `threshold`. Each class but `background` has at most `per_class`.
-  BestFirst(Scores scores, float threshold, int64_t background, uint32_t per_class)
-      : scores_(scores), threshold_(threshold), room_(scores.classes, per_class) {
+  BestFirst(WorkMeter& meter, Scores scores, float threshold, int64_t background,
+            uint32_t per_class)
+      : meter_(meter), scores_(scores), threshold_(threshold), room_(scores.classes, per_class) {
     if (background >= 0 && background < scores.classes) room_[background] = 0;
+    meter_.count(kStepsPerVisit);
     take_sample();
   }
 
@@ -62,7 +64,7 @@ class BestFirst {
         sample_.emplace_back(score, position);
       }
     }
-    Candidate::sort(sample_);
+    Candidate::sort(sample_, meter_);
     sample_rank_ = std::max(2u, kFirstBandSize / stride);
   }
 
@@ -79,7 +81,7 @@ class BestFirst {
     for (uint32_t label = 0; label < scores_.classes && floor < ceiling_; ++label) {
       if (room_[label] > 0) collect(label * scores_.boxes, floor, ceiling_);
     }
-    Candidate::sort(band_);
+    Candidate::sort(band_, meter_);
     ceiling_ = floor;
     return true;
   }
@@ -91,6 +93,7 @@ class BestFirst {
     const uint32_t end = at + scores_.boxes;
     const auto in_band = [=](simd::F32 scores) { return (scores > floor) & (scores <= ceiling); };
     const auto add = [&](uint64_t lanes) {
+      meter_.count(8 * std::popcount(lanes));
       for (; lanes != 0; lanes &= lanes - 1) {
         const uint32_t position = at + std::countr_zero(lanes);
         band_.emplace_back(values[position], position);
@@ -113,6 +116,7 @@ class BestFirst {
     add(simd::bits(in_band(simd::load_first(values + at, end - at, floor))));
   }
 
+  WorkMeter& meter_;
   Scores scores_;
   float threshold_;
   float ceiling_ = kInfinity;   // Every score above it has been collected.

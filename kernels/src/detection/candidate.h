@@ -7,7 +7,13 @@
 #include <utility>
 #include <vector>
 
+#include "work.h"
+
 namespace lodserve::detection {
+
+// The work of visiting a candidate, or of starting on an image, where a pair of boxes is one step.
+// It is generous, so that the limit on work also bounds the memory that visited boxes take.
+constexpr int64_t kStepsPerVisit = 1024;
 
 // A score other than NaN and its position, `class * boxes + box`, packed into one integer. The
 // lesser of two candidates is the better one: by higher score, then by lower position.
@@ -23,7 +29,7 @@ class Candidate {
   bool operator<(Candidate other) const { return key_ < other.key_; }
 
   // Best first. A radix sort, since comparisons of scores are branches that cannot be predicted.
-  static void sort(std::vector<Candidate>& candidates) {
+  static void sort(std::vector<Candidate>& candidates, WorkMeter& meter) {
     if (candidates.size() < 64) return std::sort(candidates.begin(), candidates.end());
     uint64_t varying = 0;
     for (Candidate candidate : candidates) varying |= candidate.key_ ^ candidates[0].key_;
@@ -31,6 +37,7 @@ class Candidate {
     std::vector<Candidate> sorted(candidates.size());
     for (int shift = by_position ? 32 : 0; shift < 64; shift += 8) {
       if (uint8_t(varying >> shift) == 0) continue;
+      meter.count(2 * candidates.size());
       std::array<uint32_t, 256> starts{};
       for (Candidate candidate : candidates) ++starts[uint8_t(candidate.key_ >> shift)];
       for (uint32_t total = 0; uint32_t& start : starts) total += std::exchange(start, total);

@@ -6,6 +6,7 @@
 
 #include "image/filter.h"
 #include "simd/pixels.h"
+#include "work.h"
 
 namespace lodserve::image {
 
@@ -59,8 +60,8 @@ struct Resize {
 
 class Resampler {
  public:
-  Resampler(Context& context, const Resize& resize)
-      : context_(context),
+  Resampler(WorkMeter& meter, const Resize& resize)
+      : meter_(meter),
         resize_(resize),
         row_size_(resize.across.padded * (resize.pixels.channels == 1 ? 1 : 3)),
         slots_(std::bit_ceil<uint64_t>(
@@ -70,12 +71,13 @@ class Resampler {
         held_(slots_, -1),
         ring_((slots_ + 1) * row_size_) {
     terms_.reserve(slots_ + 1);
+    meter_.count(kStepsToStart);
   }
 
   // Writes row `y`, with its channels `plane` values apart. Rows are cheapest in rising order.
   void write_row(int64_t y, float* out, int64_t plane) {
     const Filter& down = resize_.down;
-    count_work(down.taps * row_size_);
+    meter_.count(down.taps * row_size_);
     terms_.clear();
     const int64_t advance = down.starts[std::min(y + 1, down.count - 1)] - down.starts[y];
     for (int64_t tap = 0; tap < down.taps; ++tap) {
@@ -98,17 +100,11 @@ class Resampler {
   };
 
   static constexpr int64_t kRingValues = 1 << 18;
-  static constexpr int64_t kWorkPerCheck = 1 << 20;
+  static constexpr int64_t kStepsToStart = 2048;
 
   static F32 clamped(F32 value) { return simd::min(simd::max(value, F32{}), simd::splat(255)); }
 
   int64_t slot_of(int64_t y) const { return y & (slots_ - 1); }
-
-  void count_work(int64_t values) {
-    if ((work_ += values) < kWorkPerCheck) return;
-    work_ = 0;
-    context_.stop_if_cancelled();
-  }
 
   // Meanwhile it prefetches row `y + advance`, which the next output row will need.
   const float* resized_row(int64_t y, int64_t advance) {
@@ -116,7 +112,7 @@ class Resampler {
     float* row = ring_.get() + slot * row_size_;
     if (std::exchange(held_[slot], y) == y) return row;
 
-    count_work(resize_.across.taps * row_size_);
+    meter_.count(resize_.across.taps * row_size_);
     // Loads run past a row, into bytes that weigh 0. Near the image's end they get a copy.
     const Pixels& pixels = resize_.pixels;
     const std::byte* from = pixels.data + y * pixels.pitch;
@@ -217,7 +213,7 @@ class Resampler {
     unrolled<3>([&](int c) { store_first(out + c * plane + x, width - x, rest[c]); });
   }
 
-  Context& context_;
+  WorkMeter& meter_;
   const Resize& resize_;
   const int64_t row_size_, slots_;
   const int64_t reach_;        // How many bytes are loaded, from the start of a source row.
@@ -225,7 +221,6 @@ class Resampler {
   AlignedFloats ring_;
   std::vector<Term> terms_;
   std::vector<std::byte> last_row_;
-  int64_t work_ = 0;
 };
 
 }  // namespace lodserve::image

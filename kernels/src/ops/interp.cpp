@@ -183,8 +183,9 @@ void bilinear_interp(Context& context, float* out, In<float> in, Ints sizes, flo
                pair.weight, out_row);
     });
   };
-  // A part starts with no rows kept, so parts are made long.
-  const int64_t rows = resize.planes * y.out, cost = std::min(out_row, int64_t{1} << 10);
+  // A part starts with no rows kept, so parts are made long, but not too long to cancel.
+  const int64_t rows = resize.planes * y.out;
+  const int64_t cost = std::max(std::min(out_row, int64_t{1} << 10), out_row / 32);
   if (y.out < y.in && in_row <= 8 * out_row) {
     parallel_for(context, rows, cost, mix_then_stretch);
   } else {

@@ -85,8 +85,8 @@ class Shortlist {
     }
   }
 
-  std::vector<Candidate> best_first() && {
-    Candidate::sort(kept_);
+  std::vector<Candidate> best_first(WorkMeter& meter) && {
+    Candidate::sort(kept_, meter);
     return std::move(kept_);
   }
 
@@ -110,21 +110,39 @@ bool decay_is_bounded(In<float> corners, int64_t boxes, const Settings& settings
   return true;
 }
 
+// If the shortlist has room for every candidate, all are visited, and the work is known beforehand.
+void foresee_work(const WorkBudget& budget, Scores scores, float threshold,
+                  const Settings& settings) {
+  const auto steps_for = [](double count) { return count * (kStepsPerVisit + (count + 1) / 2); };
+  if (budget.allows(scores.classes * steps_for(settings.per_class))) return;
+  int64_t candidates = 0;
+  double steps = 0;
+  for (int64_t label = 0; label < scores.classes; ++label) {
+    if (label == settings.background) continue;
+    const In<float> values = scores.values + label * scores.boxes;
+    int64_t count = 0;
+    for (int64_t box = 0; box < scores.boxes; ++box) count += values[box] > threshold;
+    count = std::min(count, settings.per_class);
+    candidates += count;
+    steps += steps_for(count);
+  }
+  if (candidates <= settings.per_image) budget.foresee(steps);
+}
+
 template <class Decay>
-std::vector<Candidate> suppress(Context& context, In<float> corners, Scores scores,
+std::vector<Candidate> suppress(WorkMeter& meter, In<float> corners, Scores scores,
                                 const Settings& settings, Decay decay) {
-  constexpr int64_t kPairsBetweenChecks = 1 << 20;
   const bool bounded = decay_is_bounded(corners, scores.boxes, settings);
   float threshold = settings.score_threshold;
   if (bounded && settings.post_threshold >= 0) {
     threshold = std::max(threshold, settings.post_threshold);
   }
 
-  BestFirst candidates(scores, threshold, settings.background, settings.per_class);
+  foresee_work(meter.budget(), scores, threshold, settings);
+  BestFirst candidates(meter, scores, threshold, settings.background, settings.per_class);
   std::vector<BetterBoxes> classes(scores.classes);
   Shortlist shortlist(settings.per_image);
   float needed = threshold;
-  int64_t pairs = 0;
   while (const std::optional<Candidate> candidate = candidates.next(needed)) {
     if (bounded && shortlist.full() && shortlist.worst().score() > 0) {
       // Positions take part in the comparison, which settles ties at the bound.
@@ -136,19 +154,15 @@ std::vector<Candidate> suppress(Context& context, In<float> corners, Scores scor
     const Box box(corners + 4 * int64_t{position % scores.boxes}, settings.pad);
     const float decayed = candidate->score() * better.add(box, settings.pad, decay);
     if (decayed > settings.post_threshold) shortlist.offer({decayed, position});
-
-    if ((pairs += better.count()) > kPairsBetweenChecks) {
-      context.stop_if_cancelled();
-      pairs = 0;
-    }
+    meter.count(kStepsPerVisit + better.count());
   }
-  return std::move(shortlist).best_first();
+  return std::move(shortlist).best_first(meter);
 }
 
 void matrix_nms(Context& context, float* rows, int32_t* indices, int32_t* counts, int64_t* offsets,
                 In<float> all_corners, In<float> all_scores, Ints shape, int64_t background,
                 int64_t per_class, int64_t per_image, float score_threshold, bool normalized,
-                float post_threshold, bool use_gaussian, float sigma) {
+                float post_threshold, bool use_gaussian, float sigma, int64_t max_work) {
   const int64_t images = shape[0];
   const Detections detections{rows, indices, counts, offsets, per_image};
   if (images == 0 || per_image == 0) {
@@ -159,16 +173,19 @@ void matrix_nms(Context& context, float* rows, int32_t* indices, int32_t* counts
   const uint32_t classes = shape[1], boxes = shape[2];
   const Settings settings{background,      per_class,      per_image,
                           score_threshold, post_threshold, normalized ? 0.0f : 1.0f};
+  WorkBudget budget(context, max_work);
   // A candidate costs far more than a read of its score.
   parallel_for(context, images, int64_t{16} * classes * boxes, [&](int64_t begin, int64_t end) {
+    WorkMeter meter(budget);
     for (int64_t image = begin; image < end; ++image) {
       const In<float> corners = all_corners + image * boxes * 4;
       const Scores scores{all_scores + image * classes * boxes, classes, boxes};
       const std::vector<Candidate> kept =
-          use_gaussian ? suppress(context, corners, scores, settings, GaussianDecay{sigma})
-                       : suppress(context, corners, scores, settings, LinearDecay{});
+          use_gaussian ? suppress(meter, corners, scores, settings, GaussianDecay{sigma})
+                       : suppress(meter, corners, scores, settings, LinearDecay{});
       detections.write(image, kept, corners, boxes);
     }
+    meter.settle();
   });
   detections.pack(images);
 }

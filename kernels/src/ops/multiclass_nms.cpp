@@ -23,10 +23,14 @@ class KeptBoxes {
   explicit KeptBoxes(float threshold) : threshold_(threshold) {}
 
   // Keeps the next best box unless an earlier one suppresses it, and tells which.
-  bool offer(const Box& box, const Settings& settings) {
+  bool offer(const Box& box, const Settings& settings, WorkMeter& meter) {
     for (const BoxLanes& block : blocks_) {
-      if (simd::bits(~(block.iou(box, settings.pad) <= threshold_))) return false;
+      if (const uint32_t lanes = simd::bits(~(block.iou(box, settings.pad) <= threshold_))) {
+        meter.count(kStepsPerVisit + (&block - blocks_.data()) * kLanes + std::countr_zero(lanes));
+        return false;
+      }
     }
+    meter.count(kStepsPerVisit + count_);
     const int lane = count_++ % kLanes;
     if (lane == 0) {
       // An unset lane would suppress everything, whereas copies change nothing.
@@ -38,8 +42,6 @@ class KeptBoxes {
     return true;
   }
 
-  uint32_t count() const { return count_; }
-
  private:
   std::vector<BoxLanes> blocks_;
   uint32_t count_ = 0;
@@ -47,22 +49,18 @@ class KeptBoxes {
 };
 
 // Best first.
-std::vector<Candidate> suppress(Context& context, const ImageBoxes& boxes, Scores scores,
+std::vector<Candidate> suppress(WorkMeter& meter, const ImageBoxes& boxes, Scores scores,
                                 const Settings& settings) {
-  constexpr int64_t kPairsBetweenChecks = 1 << 20;
-  BestFirst candidates(scores, settings.score_threshold, settings.background, settings.per_class);
+  BestFirst candidates(meter, scores, settings.score_threshold, settings.background,
+                       settings.per_class);
   std::vector<KeptBoxes> classes(scores.classes, KeptBoxes(settings.nms_threshold));
   std::vector<Candidate> kept;
-  for (int64_t pairs = 0; std::ssize(kept) < settings.per_image;) {
+  while (std::ssize(kept) < settings.per_image) {
     const std::optional<Candidate> candidate = candidates.next(settings.score_threshold);
     if (!candidate) break;
     KeptBoxes& better = classes[boxes.label(*candidate)];
-    if (better.offer(Box(boxes.corners(*candidate), settings.pad), settings)) {
+    if (better.offer(Box(boxes.corners(*candidate), settings.pad), settings, meter)) {
       kept.push_back(*candidate);
-    }
-    if ((pairs += better.count()) > kPairsBetweenChecks) {
-      context.stop_if_cancelled();
-      pairs = 0;
     }
   }
   return kept;
@@ -74,7 +72,7 @@ void multiclass_nms(Context& context, float* rows, int32_t* indices, int32_t* co
                     int64_t* offsets, In<float> corners, In<float> all_scores, Ints shape,
                     int64_t background, int64_t per_class, int64_t per_image,
                     In<int64_t> input_offsets, In<int64_t> starts, float score_threshold,
-                    bool normalized, float nms_threshold, float eta) {
+                    bool normalized, float nms_threshold, float eta, int64_t max_work) {
   const int64_t images = shape[0];
   const Detections detections{rows, indices, counts, offsets, per_image, starts};
   std::fill_n(counts, images, 0);
@@ -84,14 +82,15 @@ void multiclass_nms(Context& context, float* rows, int32_t* indices, int32_t* co
   const Settings settings{
       background,    per_class, per_image, score_threshold, normalized ? 0.0f : 1.0f,
       nms_threshold, eta};
-  const auto with_shared_boxes = [&](int64_t image) {
+  const auto with_shared_boxes = [&](int64_t image, WorkMeter& meter) {
     const ImageBoxes boxes{corners, image * most, most};
     const Scores scores{all_scores + boxes.first * classes, classes, most};
-    std::vector<Candidate> kept = suppress(context, boxes, scores, settings);
-    std::ranges::stable_sort(kept, {}, [&](Candidate one) { return boxes.label(one); });
+    std::vector<Candidate> kept = suppress(meter, boxes, scores, settings);
+    std::ranges::stable_sort(kept, {},
+                             [&](Candidate one) { return meter.count(1), boxes.label(one); });
     detections.write(image, kept, boxes);
   };
-  const auto with_own_boxes = [&](int64_t image) {
+  const auto with_own_boxes = [&](int64_t image, WorkMeter& meter) {
     const uint32_t count = input_offsets[image + 1] - input_offsets[image];
     if (count == 0) return;
     const ImageBoxes boxes{corners, input_offsets[image] * classes, count, classes, 1};
@@ -99,15 +98,18 @@ void multiclass_nms(Context& context, float* rows, int32_t* indices, int32_t* co
     simd::transposed_copy(by_class.data(), count, all_scores + boxes.first, classes, count,
                           classes);
     std::vector<Candidate> kept =
-        suppress(context, boxes, {by_class.data(), classes, count}, settings);
-    std::ranges::sort(kept, {}, &Candidate::position);
+        suppress(meter, boxes, {by_class.data(), classes, count}, settings);
+    std::ranges::sort(kept, {}, [&](Candidate one) { return meter.count(1), one.position(); });
     detections.write(image, kept, boxes);
   };
+  WorkBudget budget(context, max_work);
   // A candidate costs far more than a read of its score.
   parallel_for(context, images, int64_t{16} * classes * most, [&](int64_t begin, int64_t end) {
+    WorkMeter meter(budget);
     for (int64_t image = begin; image < end; ++image) {
-      input_offsets ? with_own_boxes(image) : with_shared_boxes(image);
+      input_offsets ? with_own_boxes(image, meter) : with_shared_boxes(image, meter);
     }
+    meter.settle();
   });
   detections.pack(images);
 }

@@ -86,11 +86,12 @@ void interleave(float* out, const float* planes, int64_t width) {
 }
 
 // Fills one output image: the resized pixels from (left, top) on, and padding around them.
-void paint(Context& context, float* out, Size size, bool channels_last, const Resize& resize,
+void paint(WorkBudget& budget, float* out, Size size, bool channels_last, const Resize& resize,
            int64_t left, int64_t top, float pad_value) {
   const int64_t width = size.width, plane = channels_last ? width : size.height * width;
-  parallel_for(context, size.height, 3 * width, [&](int64_t begin, int64_t end) {
-    Resampler resampler(context, resize);
+  parallel_for(budget.context(), size.height, 3 * width, [&](int64_t begin, int64_t end) {
+    WorkMeter meter(budget);
+    Resampler resampler(meter, resize);
     std::vector<float> line(channels_last ? 3 * width : 0);
     for (int64_t y = begin; y < end; ++y) {
       float* row = channels_last ? line.data() : out + y * width;
@@ -104,15 +105,17 @@ void paint(Context& context, float* out, Size size, bool channels_last, const Re
       if (inside) resampler.write_row(y - top, row + left, plane);
       if (channels_last) interleave(out + 3 * y * width, row, width);
     }
+    meter.settle();
   });
 }
 
 void prepare_image(Context& context, float* out, float* transform, Inputs tensors,
                    In<int64_t> shapes, int64_t sampling, bool swap_rb, In<float> levels,
                    In<int32_t> source_sizes, int64_t height, int64_t width, int64_t fit_index,
-                   int64_t short_side, float pad_value, bool channels_last) {
+                   int64_t short_side, float pad_value, bool channels_last, int64_t max_work) {
   const Style style{static_cast<Sampling>(sampling), swap_rb, levels};
   const auto fit = static_cast<Fit>(fit_index);
+  WorkBudget budget(context, max_work);
   for (const Pixels& pixels : list_images(tensors, shapes)) {
     context.stop_if_cancelled();
     Size source{pixels.height, pixels.width};
@@ -126,7 +129,7 @@ void prepare_image(Context& context, float* out, float* transform, Inputs tensor
     const auto [rows, columns] = extent_of(source, pixels);
     const Resize resize(pixels, style, visible_part(columns, resized.width, left, width),
                         visible_part(rows, resized.height, top, height));
-    paint(context, out, {height, width}, channels_last, resize, std::max<int64_t>(0, left),
+    paint(budget, out, {height, width}, channels_last, resize, std::max<int64_t>(0, left),
           std::max<int64_t>(0, top), pad_value);
     out += 3 * height * width;
     *transform++ = 1.0 * resized.width / source.width;
@@ -137,8 +140,10 @@ void prepare_image(Context& context, float* out, float* transform, Inputs tensor
 
 // Turns `count` rows into `width` columns, in the order of `out`: scattered stores to memory that
 // is not in the cache cost several times more. Reads whole squares of kLanes by kLanes.
-void write_columns(float* out, const float* rows, int64_t stride, int64_t count, int64_t width) {
+void write_columns(WorkMeter& meter, float* out, const float* rows, int64_t stride, int64_t count,
+                   int64_t width) {
   for (int64_t x = 0; x < width; x += kLanes) {
+    meter.count(count * kLanes);
     for (int64_t y = 0; y < count; y += kLanes) {
       simd::prefetch<kLanes * kLanes>(out + (x + kLanes) * count + y * kLanes);
       const auto columns = simd::transpose(
@@ -156,27 +161,29 @@ void write_columns(float* out, const float* rows, int64_t stride, int64_t count,
   }
 }
 
-void write_cut_out(Context& context, float* out, const Resize& resize) {
+void write_cut_out(WorkMeter& meter, float* out, const Resize& resize) {
   const int64_t height = resize.down.count, width = resize.across.count;
   // An odd number of cache lines, so that the rows do not compete for the same few.
   const int64_t stride = (divide_up(width, 16) | 1) * 16;
   const AlignedFloats planes((3 * height + kLanes) * stride);
-  Resampler resampler(context, resize);
+  Resampler resampler(meter, resize);
   for (int64_t y = 0; y < height; ++y) {
     resampler.write_row(y, planes.get() + y * stride, height * stride);
   }
-  write_columns(out, planes.get(), stride, 3 * height, width);
+  write_columns(meter, out, planes.get(), stride, 3 * height, width);
 }
 
 // Box i is `windows[i]` (left, top, right, bottom) of image `owners[i]`.
 void crop_boxes(Context& context, float* out, Inputs tensors, In<int64_t> shapes, int64_t sampling,
                 bool swap_rb, In<float> levels, In<int64_t> owners, In<int64_t> windows,
-                In<int64_t> offsets, int64_t boxes, int64_t height) {
+                In<int64_t> offsets, int64_t boxes, int64_t height, int64_t max_work) {
   if (offsets[boxes] == 0) return;
   const Style style{static_cast<Sampling>(sampling), swap_rb, levels};
   const std::vector<Pixels> images = list_images(tensors, shapes);
   const int64_t box_cost = 3 * height * divide_up(offsets[boxes], boxes);
+  WorkBudget budget(context, max_work);
   parallel_for(context, boxes, box_cost, [&](int64_t begin, int64_t end) {
+    WorkMeter meter(budget);
     for (int64_t box = begin; box < end; ++box) {
       const int64_t width = offsets[box + 1] - offsets[box];
       if (width == 0) continue;
@@ -184,8 +191,9 @@ void crop_boxes(Context& context, float* out, Inputs tensors, In<int64_t> shapes
       const Pixels cut = images[owners[box]].window(edges[0], edges[1], edges[2], edges[3]);
       const Resize resize(cut, style, {1.0 * cut.width / width, 0, width},
                           {1.0 * cut.height / height, 0, height});
-      write_cut_out(context, out + offsets[box] * 3 * height, resize);
+      write_cut_out(meter, out + offsets[box] * 3 * height, resize);
     }
+    meter.settle();
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include "kernel.h"
 #include "simd/transposed_copy.h"
+#include "work.h"
 
 namespace lodserve {
 namespace {
@@ -99,10 +100,12 @@ class AxisTaps {
 
 // Some consecutive ROIs of one image.
 struct Batch {
+  static constexpr int64_t kTapsBetweenChecks = 1 << 18;
+
   // Pools up to kGroup channels into `out`. `read(cell)` gives their values at a cell of the map.
   template <class Read>
   void pool(Context& context, float* out, int64_t channels, const Read& read) const {
-    constexpr int64_t kTile = 64, kTapsBetweenChecks = 1 << 18;
+    constexpr int64_t kTile = 64;
     const int64_t bins = pooled_height * pooled_width;
     Group tile[kTile];
     int64_t taps = 0;
@@ -111,8 +114,10 @@ struct Batch {
         const int64_t count = std::min(kTile, bins - first);
         for (int64_t bin = 0; bin < count; ++bin) {
           const std::span<const Tap> down = rows.of(roi, y), across = columns.of(roi, x);
-          tile[bin] = weighted_sum(down, across, read);
-          taps += 1 + down.size() * across.size();
+          const int64_t reads = down.size() * across.size();
+          tile[bin] = reads > kTapsBetweenChecks ? long_sum(context, down, across, read)
+                                                 : weighted_sum(down, across, read);
+          taps += 1 + reads;
           if (++x == pooled_width) x = 0, ++y;
         }
         simd::transposed_copy(out + first, bins, In<float>::at(tile), kGroup, count, channels);
@@ -122,6 +127,16 @@ struct Batch {
         }
       }
     }
+  }
+
+  template <class Read>
+  [[gnu::noinline]] Group long_sum(Context& context, std::span<const Tap> down,
+                                   std::span<const Tap> across, const Read& read) const {
+    int64_t taps = 0;
+    return weighted_sum(down, across, [&](int64_t cell) {
+      if (++taps % kTapsBetweenChecks == 0) context.stop_if_cancelled();
+      return read(cell);
+    });
   }
 
   template <class Read>
@@ -146,7 +161,8 @@ struct Batch {
   void pool_group(Context& context, float* out, In<float> maps, int64_t channels,
                   int64_t reads) const {
     const int64_t cells = height * width;
-    if (reads > cells / 2 && channels >= kGroup / 4) {
+    // The copy is as large as a whole group, which a few channels of a huge map do not justify.
+    if (reads > cells / 2 && channels >= (cells <= 1 << 18 ? kGroup / 4 : kGroup)) {
       // Enough reads to pay for a copy in which a cell's channels lie side by side.
       const auto copy = std::make_unique_for_overwrite<Group[]>(cells);
       if (channels < kGroup) std::fill_n(copy.get(), cells, Group{});
@@ -172,7 +188,7 @@ struct Batch {
 
 void roi_align(Context& context, float* out, In<float> x, In<float> corners, In<int64_t> offsets,
                Ints shape, int64_t pooled_height, int64_t pooled_width, float scale,
-               int64_t sampling_ratio, bool aligned) {
+               int64_t sampling_ratio, bool aligned, int64_t max_work) {
   const int64_t images = shape[0], channels = shape[1], height = shape[2], width = shape[3];
   if (channels == 0 || offsets[images] == 0) return;
   const int64_t bins = pooled_height * pooled_width, cells = height * width;
@@ -181,7 +197,9 @@ void roi_align(Context& context, float* out, In<float> x, In<float> corners, In<
     return;
   }
   // Batches bound the memory that taps take.
-  const int64_t most_taps = std::max<int64_t>(1 << 17, cells);
+  const int64_t most_taps = std::clamp<int64_t>(cells, 1 << 17, 1 << 20);
+  constexpr int64_t kStepsPerTap = 32;
+  WorkBudget budget(context, max_work);
   Batch batch{height,
               width,
               pooled_height,
@@ -203,7 +221,10 @@ void roi_align(Context& context, float* out, In<float> x, In<float> corners, In<
         reads += batch.rows.add_roi(box[1], box[3]) * batch.columns.add_roi(box[0], box[2]);
       }
       const int64_t cost = kGroup * (reads + batch.rois * bins);
-      parallel_for(context, divide_up(channels, kGroup), cost, [&](int64_t begin, int64_t end) {
+      const int64_t groups = divide_up(channels, kGroup);
+      budget.foresee(1.0 * groups * cost);  // As an integer, it might overflow.
+      budget.spend(groups * cost + kStepsPerTap * (batch.rows.size() + batch.columns.size()));
+      parallel_for(context, groups, cost, [&](int64_t begin, int64_t end) {
         for (int64_t channel = begin * kGroup; channel < end * kGroup; channel += kGroup) {
           batch.pool_group(context, first_out + channel * bins,
                            x + (image * channels + channel) * cells,

@@ -32,7 +32,7 @@ class Selector {
     const int64_t groups = divide_up(2 * k, kLanes) * kLanes;
     const bool filtered = size >= kInterleave * groups;
     if (filtered) {
-      collect(x, size, bound(x, size, k, groups));
+      collect(x, size, k, bound(x, size, k, groups));
       rank(values_.data(), values_.size(), k);
     } else {
       rank(x, size, k);
@@ -47,6 +47,7 @@ class Selector {
  private:
   static constexpr int kBlockSize = kInterleave * kLanes;
   static constexpr int kMaxCounted = 24 * kLanes;
+  static constexpr int kMaxSpare = 1 << 16;
 
   float sign() const { return largest_ ? 1 : -1; }
 
@@ -69,7 +70,7 @@ class Selector {
   }
 
   // Gathers the values that are no worse than `limit`, and every NaN.
-  void collect(In<float> x, int64_t size, float limit) {
+  void collect(In<float> x, int64_t size, int64_t k, float limit) {
     const F32 signs = splat(sign()), limits = limit * signs;
     const auto passes = [=](F32 values) { return ~(values * signs < limits); };
     values_.clear();
@@ -89,11 +90,22 @@ class Selector {
       uint64_t lanes = 0;
       unrolled<kInterleave>([&](int i) { lanes |= uint64_t{bits(part(i))} << i * kLanes; });
       add(at, lanes);
+      if (std::ssize(values_) > 2 * k + kMaxSpare) keep_best(x, k);
     }
     for (; at < size; at += kLanes) {
       const int count = std::min<int64_t>(kLanes, size - at);
       add(at, bits(passes(load_first(x + at, count, 0))) & ((1u << count) - 1));
     }
+  }
+
+  // Otherwise a row of ties would be gathered whole. Equal values stay in their order.
+  [[gnu::noinline]] void keep_best(In<float> x, int64_t k) {
+    context_.stop_if_cancelled();
+    rank(values_.data(), values_.size(), k);
+    for (int64_t i = 0; i < k; ++i) order_[i] = positions_[order_[i]];
+    positions_.assign(order_.begin(), order_.begin() + k);
+    values_.clear();
+    for (const int32_t position : positions_) values_.push_back(x[position]);
   }
 
   // Starts `order_` with the positions of the k best values, best first.
@@ -148,6 +160,7 @@ class Selector {
 };
 
 constexpr int kMaxBundledK = 8;
+constexpr int kMaxBundledSize = 1 << 18;  // A bundle cannot be cancelled.
 
 // Each slice's best keys, and where they are.
 struct Places {
@@ -201,7 +214,7 @@ bool store_from_keys(float* out, int64_t* indices, I32 keys, I32 positions, bool
 void top_k_v2(Context& context, float* out, int64_t* indices, In<float> x, int64_t outer,
               int64_t size, int64_t inner, int64_t k, bool largest) {
   if (outer == 0 || inner == 0) return;
-  if (k <= kMaxBundledK && !has_long_rows(size, inner)) {
+  if (k <= kMaxBundledK && size <= kMaxBundledSize && !has_long_rows(size, inner)) {
     // From one lane to the next is a row, or else a column.
     const int64_t x_step = inner == 1 ? size : 1, out_step = inner == 1 ? k : 1;
     return for_each_bundle(context, x, outer, size, inner, [&](const Bundle& bundle) {

@@ -2,14 +2,17 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <optional>
 
+#include "runtime/census.h"
 #include "runtime/kernel_call.h"
 #include "runtime/library.h"
 #include "runtime/pool.h"
+#include "work.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -121,6 +124,8 @@ struct BlankBytes {
   nb::object bytes;
 };
 
+std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
 void raise_lodserve_error(const char* name, const char* message) {
   PyErr_SetString(nb::module_::import_("lodserve_proto.errors").attr(name).ptr(), message);
 }
@@ -136,6 +141,11 @@ NB_MODULE(_native, module) {
       std::rethrow_exception(error);
     } catch (const Cancelled&) {
       raise_lodserve_error("CancelledError", "the call was cancelled");
+    } catch (const TooMuchWork& work) {
+      const std::string message =
+          "the call takes too many steps of work, more than --max-work allows (" +
+          std::to_string(work.limit) + ")";
+      raise_lodserve_error("TooLargeError", message.c_str());
     } catch (const DeadlineExceeded&) {
       raise_lodserve_error("DeadlineExceededError", "the deadline passed before the work was done");
     }
@@ -180,6 +190,16 @@ NB_MODULE(_native, module) {
       .def("finished_fd", &PythonPool::finished_fd)
       .def("queue_depth", &PythonPool::queue_depth)
       .def("workers", &PythonPool::workers);
+
+  nb::class_<Census>(module, "Census")
+      .def(nb::init<const std::vector<Census::Row>&, const std::vector<int64_t>&>())
+      .def("take",
+           [](const Census& census, nb::bytes message) { return census.take(view_of(message)); });
+  module.def("pick_fields", [](nb::bytes message, uint16_t numbers) -> std::optional<nb::bytes> {
+    const std::optional<std::string> picked = pick_fields(view_of(message), numbers);
+    if (!picked) return std::nullopt;
+    return nb::bytes(picked->data(), picked->size());
+  });
 
   nb::class_<BlankBytes>(module, "BlankBytes", nb::type_slots(BlankBytes::kSlots))
       .def(nb::init<size_t>(), "size"_a)

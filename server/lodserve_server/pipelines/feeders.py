@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lodserve_kernels.limits import Limits
 from lodserve_proto.dtypes import NUMPY_DTYPES, Array
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.lod import offsets_of
@@ -23,7 +24,7 @@ class Feeder(ABC):
     _ports: dict[str, ModelPort]
     _fixed_batch: int  # 0 if the model takes any.
     _max_batch: int
-    _max_output_size: int
+    _limits: Limits
 
     @abstractmethod
     def run(self, tensors: dict[str, Tensor], run: Run) -> list[Tensor]: ...
@@ -44,10 +45,9 @@ class Feeder(ABC):
 
     def _check_size(self, arrays: Sequence[Array], times: float) -> None:
         size = sum(array.nbytes for array in arrays) * times
-        if size > self._max_output_size:
+        if size > self._limits.max_output_size:
             raise TooLargeError(
-                f"this batch would take about {byte_size(size)}, "
-                f"past the output limit of {byte_size(self._max_output_size)}"
+                f"this batch would take about {byte_size(size)}, past {self._limits.output_limit()}"
             )
 
 

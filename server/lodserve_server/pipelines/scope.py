@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lodserve_kernels.limits import Limits
 from lodserve_kernels.signature import Attr, Slot
 from lodserve_proto.attributes import Attribute, as_attributes
 from lodserve_proto.errors import InvalidArgumentError
@@ -22,14 +23,14 @@ class Resources:
 
     fast_cpus: tuple[int, ...]
     pin: bool
-    max_output_size: int
+    limits: Limits
     max_image_pixels: int
 
     @classmethod
     def of(cls, settings: Settings, plan: CorePlan) -> "Resources":
         fastest = min(core.core_class for core in plan.cores)
         cpus = tuple(core.cpu for core in plan.cores if core.core_class == fastest)
-        return cls(cpus, not settings.no_pin, settings.max_output_size, settings.max_image_pixels)
+        return cls(cpus, not settings.no_pin, settings.limits, settings.max_image_pixels)
 
 
 class StepAttrs:

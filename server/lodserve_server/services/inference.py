@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Mapping
 
 from lodserve_kernels import isa
 from lodserve_proto import codec
-from lodserve_proto.errors import InvalidArgumentError, LodserveError
+from lodserve_proto.errors import LodserveError
 from lodserve_proto.v1 import inference_pb2 as pb
 from lodserve_server import version
 from lodserve_server.cores.keeper import CoreKeeper
@@ -17,10 +17,14 @@ from lodserve_server.regions import RegionAccess
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.rpc import Method, query, unary
 from lodserve_server.services.run_exchange import RunExchange
+from lodserve_server.services.screening import field_mask, peek
 from lodserve_server.services.streaming import Frame, Framing, frame_stream
 from lodserve_server.services.wire import Context
 
 _LONGEST_TIMEOUT = 1e8
+_FRAME_OPTIONS = field_mask(
+    pb.RunStreamRequest, "timeout_seconds", "latest", "wants_receipt", "skipped"
+)
 _DROPPED = pb.RunStreamResponse(dropped=True).SerializeToString()
 _RECEIPT = pb.RunStreamResponse(receipt=True).SerializeToString()
 
@@ -57,13 +61,13 @@ class InferenceService:
 
     def _exchange(self, message: bytes, context: Context) -> RunExchange:
         shared = RegionAccess(self._path.regions, context.peer)
-        return RunExchange(message, self._path.settings.max_message_size, shared)
+        return RunExchange(message, self._path.settings.limits, shared)
 
     def _frame(self, message: bytes, context: Context) -> Frame[RunExchange]:
         exchange = self._exchange(message, context)
         try:
-            request, _ = codec.parse_in_place(pb.RunStreamRequest, message, codec.INPUTS_FIELD)
-        except InvalidArgumentError:
+            request = peek(pb.RunStreamRequest, message, _FRAME_OPTIONS, self._path.settings.limits)
+        except LodserveError:
             return Frame(exchange)
         seconds = request.timeout_seconds
         return Frame(

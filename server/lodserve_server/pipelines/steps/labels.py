@@ -26,17 +26,16 @@ class LabelsStep:
         self._sizes = np.array([len(label.encode()) for label in self._labels])
         self._column = table.integer("column", 0, least=0) if "column" in table.values else None
         self._join = table.get("join", False)
-        self._max_output_size = scope.resources.max_output_size
+        self._limits = scope.resources.limits
         self.reads = {"input": scope.key(table.require("input", str), "input")}
         self.outputs = [Slot("Out", "The labels.", ("string",))]
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
         tensor = single(inputs, "input")
         classes = self._classes(tensor.data)
-        if (size := int(self._sizes[classes].sum())) > self._max_output_size:
+        if (size := int(self._sizes[classes].sum())) > self._limits.max_output_size:
             raise TooLargeError(
-                f"the labels would take {byte_size(size)}, "
-                f"past the output limit of {byte_size(self._max_output_size)}"
+                f"the labels would take {byte_size(size)}, past {self._limits.output_limit()}"
             )
         labels = self._labels[classes.reshape(-1)].reshape(classes.shape)
         if not self._join:

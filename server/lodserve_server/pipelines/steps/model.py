@@ -33,7 +33,7 @@ class ModelStep:
         first = self._ports[next(iter(self.reads))]
         fixed_batch = max(first.shape[0], 0) if first.shape else 0
         max_batch = fixed_batch or table.integer("max_batch", 32, least=1)
-        common = model, self._ports, fixed_batch, max_batch, resources.max_output_size
+        common = model, self._ports, fixed_batch, max_batch, resources.limits
         self._feeder = (
             SequenceFeeder(*common, self._axis, self._mask, min_length)
             if self._axis

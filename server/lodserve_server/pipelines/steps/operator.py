@@ -29,9 +29,10 @@ class OperatorStep:
             scope.adopt(name, signature.attrs[key])
         if missing := [name for name in signature.required if name not in table.values]:
             raise InvalidArgumentError(f"{signature.name} also needs {', '.join(missing)}")
-        self._max_output_size = scope.resources.max_output_size
+        self._limits = scope.resources.limits
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
+        elements = self._limits.check_inputs(self.operator.signature, inputs)
         plan = self.operator.plan(inputs, self.attrs.given(run.arguments))
-        plan.check_size(self._max_output_size)
+        plan.hold_to(self._limits, elements)
         return plan.run_here()

@@ -9,7 +9,6 @@ from lodserve_kernels.signature import Slot
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
-from lodserve_proto.wording import byte_size
 from lodserve_server.pipelines.files import read_text
 from lodserve_server.pipelines.scope import Scope, import_extra
 from lodserve_server.pipelines.step import Run, single
@@ -37,7 +36,7 @@ class TokenizerStep:
         ]
         max_length = table.integer("max_length", 256, least=1)
         self._max_characters = max_length * _CHARACTERS_PER_TOKEN
-        self._max_output_size = scope.resources.max_output_size
+        self._limits = scope.resources.limits
 
         library = import_extra("tokenizers", "text")
         library.set_max_threads(1)  # Its own threads would run outside the core plan.
@@ -71,10 +70,8 @@ class TokenizerStep:
             ids += encoding.ids
             types += encoding.type_ids
             lengths.append(len(encoding))
-            if len(ids) * _BYTES_PER_TOKEN > self._max_output_size:
-                raise TooLargeError(
-                    f"the tokens would pass the output limit of {byte_size(self._max_output_size)}"
-                )
+            if len(ids) * _BYTES_PER_TOKEN > self._limits.max_output_size:
+                raise TooLargeError(f"the tokens would pass {self._limits.output_limit()}")
         lod = (*(pair or texts).lod, offsets_of(lengths))
         return {
             "input_ids": trusted_tensor(np.array(ids, np.int64), lod),

@@ -1,8 +1,10 @@
 """ModelInferRequest in, ModelInferResponse out."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
+from lodserve_kernels.limits import Limits
 from lodserve_kernels.plan import Output
 from lodserve_proto import codec, payload, wire
 from lodserve_proto.attributes import Attribute
@@ -21,7 +23,10 @@ from lodserve_server.reply import Layout, Reply
 from lodserve_server.services.oip import conventions
 from lodserve_server.services.oip.conventions import DATATYPES, Part, level_name, part_named
 from lodserve_server.services.oip.shared_memory import REGION, span_of
+from lodserve_server.services.screening import Tally, field_mask, peek, screen, screen_reply
 
+_MODEL_NAME = field_mask(ModelInferRequest, "model_name")
+_ID = field_mask(ModelInferRequest, "id")
 _RAW_INPUTS = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUTS = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _CONTENTS_FIELDS = {
@@ -43,27 +48,31 @@ _Piece: TypeAlias = bytes | tuple[str, Output]
 
 class InferExchange:
     def __init__(
-        self, message: bytes, catalog: Catalog, max_reply_size: int, shared: RegionAccess
+        self, message: bytes, catalog: Catalog, limits: Limits, shared: RegionAccess
     ) -> None:
         self.message = message
         self._catalog = catalog
-        self._max_reply_size = max_reply_size
+        self._limits = limits
         self._shared = shared
 
     def target_name(self) -> str:
-        self._request, self._raw = _parse_in_place(self.message)
-        return self._request.model_name
+        return peek(ModelInferRequest, self.message, _MODEL_NAME, self._limits).model_name
 
     def decode(self) -> tuple[Tensors, dict[str, Attribute], Sequence[str]]:
-        request = self._request
+        screen(ModelInferRequest, self.message, self._limits)
+        # The parsed request is not kept: it can be much larger than the message.
+        request, entries = _parse_in_place(self.message)
+        self._model_name, self._id = request.model_name, request.id
+        self._raw_names = [t.name for t in request.inputs if REGION not in t.parameters]
         conventions.check_version(request.model_version)
         signature = self._catalog.find(request.model_name).signature
         parts = conventions.input_parts((tensor.name for tensor in request.inputs), signature)
-        raw = self._raw_entries(self._raw)
+        raw = self._raw_entries(entries)
+        tally = Tally(self._limits)
         arrays: dict[str, tuple[Part, Array]] = {}
         for tensor, (name, part) in zip(request.inputs, parts.items(), strict=True):
             try:
-                arrays[name] = (part, self._decode_input(tensor, part, raw.get(name)))
+                arrays[name] = (part, self._decode_input(tensor, part, raw.get(name), tally))
             except InvalidArgumentError as error:
                 raise error.within(name) from None
 
@@ -85,12 +94,14 @@ class InferExchange:
         )
 
     def reserve(self, outputs: Mapping[str, Output]) -> Mapping[str, Array]:
+        screen_reply(outputs, self._limits)
         if self._spans:
             return {}
         return self._lay_out(outputs, {})
 
     def encode(self, outputs: Mapping[str, Tensor]) -> None:
         specs = {name: Output.of(tensor) for name, tensor in outputs.items()}
+        screen_reply(specs, self._limits)
         texts = {n: payload.pack_text(outputs[n].data) for n in specs if specs[n].dtype in TEXT}
         for name in self._spans.keys() & outputs.keys():
             data = outputs[name].data
@@ -112,7 +123,7 @@ class InferExchange:
 
     def _raw_entries(self, entries: Sequence[_Entry]) -> dict[str, _Entry]:
         """Pairs the entries of raw_input_contents with the names of their inputs."""
-        names = [t.name for t in self._request.inputs if REGION not in t.parameters]
+        names = self._raw_names
         if entries and len(entries) != len(names):
             raise InvalidArgumentError(
                 f"raw_input_contents has {len(entries)} entries, but must have one for each "
@@ -120,10 +131,14 @@ class InferExchange:
             )
         return dict(zip(names, entries, strict=False))
 
-    def _decode_input(self, tensor: _Input, part: Part, raw: bytes | memoryview | None) -> Array:
+    def _decode_input(
+        self, tensor: _Input, part: Part, raw: bytes | memoryview | None, tally: Tally
+    ) -> Array:
         _refuse_unsupported(tensor.parameters)
         dtype = conventions.dtype_of(tensor.datatype, part.slot)
         shape = payload.checked_shape(tensor.shape)
+        if part.level is not None:
+            tally.add_offsets(math.prod(shape))
         if span := span_of(tensor.parameters):
             if tensor.contents.ListFields():
                 raise InvalidArgumentError(f"both {REGION} and contents are set; use one")
@@ -132,7 +147,7 @@ class InferExchange:
             return _from_contents(tensor.contents, dtype, shape)
         if tensor.contents.ListFields():
             raise InvalidArgumentError("both raw_input_contents and contents are set; use one")
-        return payload.from_raw(raw, dtype, shape)
+        return payload.from_raw(raw, dtype, shape, tally.add_strings)
 
     def _write(self, name: str, data: bytes | memoryview) -> None:
         try:
@@ -165,7 +180,7 @@ class InferExchange:
             prefix = wire.filler(end + len(prefix)) + prefix
             pieces += [prefix, piece]
             end += len(prefix) + size
-        self.reply = Reply(Layout([self._envelope(end), *pieces], self._max_reply_size))
+        self.reply = Reply(Layout([self._envelope(end), *pieces], self._limits.max_message_size))
         return self.reply.gaps()
 
     def _place_output(
@@ -178,9 +193,8 @@ class InferExchange:
         return [(name, output) if data is None else data]
 
     def _response(self) -> ModelInferResponse:
-        request = self._request
         return ModelInferResponse(
-            model_name=request.model_name, model_version=conventions.VERSION, id=request.id
+            model_name=self._model_name, model_version=conventions.VERSION, id=self._id
         )
 
     def _envelope(self, size: int) -> bytes:
@@ -193,8 +207,8 @@ class StreamInferExchange(InferExchange):
 
     def failure(self, error: LodserveError) -> bytes:
         try:
-            request_id = _parse_in_place(self.message)[0].id
-        except InvalidArgumentError:
+            request_id = peek(ModelInferRequest, self.message, _ID, self._limits).id
+        except LodserveError:
             request_id = ""
         response = _final(ModelInferResponse(id=request_id))
         failure = ModelStreamInferResponse(error_message=str(error), infer_response=response)

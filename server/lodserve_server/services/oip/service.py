@@ -67,7 +67,7 @@ class OipService:
 
     def _exchange(self, kind: type[_Exchange], request: bytes, context: Context) -> _Exchange:
         shared = RegionAccess(self._path.regions, context.peer)
-        return kind(request, self._path.catalog, self._path.settings.max_message_size, shared)
+        return kind(request, self._path.catalog, self._path.settings.limits, shared)
 
     def _server_live(self, request: pb.ServerLiveRequest) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=not self._liveness.stuck)
