@@ -74,6 +74,10 @@ generate: build/generator/.ready ## Regenerate the protobuf code
 docs: build ## Regenerate the operator reference
 	$(BIN)/python docs/generate_operators.py > docs/operators.md
 
+.PHONY: overload
+overload: build $(VENV)/.group-test ## Offer a server four times its capacity under a memory cap; needs root
+	PYTHONPATH=tests $(BIN)/python -m endurance.overload $(ARGS)
+
 .PHONY: bench bench-peers
 BENCH_VENV = $(if $(wildcard .venv-bench/.group-bench),.venv-bench,$(VENV))
 bench: ## Time the kernels and the server beside their peers; see ARGS=--help

@@ -2,16 +2,22 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from time import monotonic
 
 from lodserve_kernels.pool import Pool
 from lodserve_proto.errors import OverloadedError, TooLargeError
 from lodserve_proto.wording import byte_size
 from lodserve_server.memory import memory_limit
-from lodserve_server.settings import Settings
+from lodserve_server.settings import MIB, Settings
+
+# How much of a request a client may send before the server asks for it.
+UNADMITTED_BYTES = MIB // 4
 
 # The rest of a timeout is for the way back, and for the error of the estimate.
 _USABLE_SHARE_OF_TIMEOUT = 0.6
 _NEWEST_WEIGHT = 0.1
+# Requests that are read only to be refused may come this fast, which costs a few percent of a core.
+_WASTED_BYTES_PER_SECOND = 20e6
 
 
 @dataclass(slots=True)
@@ -34,6 +40,19 @@ class Admission:
         # gRPC's copies of a message take up to twice its size again.
         self.max_bytes = settings.max_in_flight_size or memory_limit() // 4
         self.bytes = 0  # Requests, outputs, and replies that are not sent yet.
+        self._unread_until = 0.0
+
+    def check_unread(self) -> None:
+        """Refuses blindly, as a call's size and target are unknown until it has been read."""
+        if self.in_flight > self._pool.size and monotonic() < self._unread_until:
+            raise OverloadedError(
+                "the server is busy: it has more large requests than --max-queue, "
+                "--max-in-flight-size or their deadlines allow"
+            )
+
+    def note_refused(self, size: int) -> None:
+        if size > UNADMITTED_BYTES:
+            self._unread_until = monotonic() + size / _WASTED_BYTES_PER_SECOND
 
     def enter(self, line: Line, timeout: float | None) -> int:
         """Returns how many rounds the call should take. `leave` must follow, unless it raises."""

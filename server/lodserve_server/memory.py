@@ -32,7 +32,8 @@ class MemoryGauge:
         self._limit = memory_limit()
         self._room = max(max_in_flight, _LEAST_ROOM)
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-        self._at_rest = self._latest = self._used()
+        self._at_rest = self._latest = self._resident()
+        self._outside_heap = self._at_rest - (_allocated() or 0)
 
     def close(self) -> None:
         os.close(self._statm)
@@ -40,9 +41,6 @@ class MemoryGauge:
     def read(self, *, quiet: bool) -> Pressure:
         """What stays in use while all is `quiet`, such as a new model, is the size at rest."""
         before, used = self._latest, self._used()
-        if self._pressure(used):
-            _release_free_memory()
-            used = self._used()
         self._latest = used
         if used < self._at_rest or (quiet and used - before < MIB and self._pressure(used)):
             self._at_rest = used
@@ -59,6 +57,16 @@ class MemoryGauge:
         return Pressure.SEVERE if growth <= free / 2 else Pressure.CRITICAL
 
     def _used(self) -> int:
+        """Freed blocks do not count, but are kept if possible: faulting them back in is slow."""
+        resident = self._resident()
+        if not (pressure := self._pressure(resident)):
+            return resident
+        if pressure < Pressure.CRITICAL and (allocated := _allocated()) is not None:
+            return min(resident, allocated + self._outside_heap)
+        _release_free_memory()
+        return self._resident()
+
+    def _resident(self) -> int:
         _, resident, of_files, _ = os.pread(self._statm, 128, 0).split(maxsplit=3)
         return (int(resident) - int(of_files)) * mmap.PAGESIZE
 
@@ -77,6 +85,19 @@ def keep_large_blocks() -> None:
         mallopt(trim_threshold, 64 * MIB)
         # Each arena may keep that much, and gRPC's threads would make many.
         mallopt(arena_max, 2)
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("figures", ctypes.c_size_t * 10),)
+
+
+def _allocated() -> int | None:
+    """The bytes that malloc has handed out. None before glibc 2.33."""
+    if not (mallinfo := getattr(_LIBC, "mallinfo2", None)):
+        return None
+    mallinfo.restype = _Mallinfo
+    _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo().figures
+    return int(mapped + in_arenas)
 
 
 def _release_free_memory() -> None:

@@ -1,5 +1,6 @@
 """The settings of gRPC's core."""
 
+from lodserve_server.admission import UNADMITTED_BYTES
 from lodserve_server.settings import MIB, Settings
 
 
@@ -19,6 +20,6 @@ def grpc_options(settings: Settings) -> list[tuple[str, int]]:
         ("grpc.server_handshake_timeout_ms", patience_ms),
         # By default, every call may send 4 MiB or more before it is admitted.
         ("grpc.http2.bdp_probe", 0),
-        ("grpc.http2.lookahead_bytes", MIB // 4),
+        ("grpc.http2.lookahead_bytes", UNADMITTED_BYTES),
         ("grpc.http2.max_frame_size", MIB),
     ]

@@ -60,6 +60,7 @@ class Traffic:
             raise errors.UnavailableError("the server is stopping")
         if self._pressure:
             raise errors.OverloadedError(_SHORT_OF_MEMORY)
+        self.path.admission.check_unread()
 
     def admit_stream(self) -> None:
         self.admit_call()

@@ -1,0 +1,220 @@
+"""Offers a capped server several times its capacity, in waves, and checks that it copes.
+
+The server and the load get half of the CPUs each. Calls arrive at random times, whatever became of
+earlier ones, and are never retried. Only a right answer within the deadline is useful.
+"""
+
+import argparse
+import asyncio
+import multiprocessing
+import os
+import random
+import sys
+import time
+import urllib.request
+from collections import Counter
+from dataclasses import dataclass
+
+import grpc
+import numpy as np
+import uvloop
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from lodserve._messages import decode_reply, encode_request
+from lodserve_kernels import run
+from lodserve_proto.codec import TIMINGS_SIZE
+from support.cgroups import memory_cap
+from support.memory import peak_resident
+from support.raw import RUN
+from support.server import LODSERVE, Server
+from support.slow import slow_call
+
+MIB = 1 << 20
+CAP = 512 * MIB
+DEADLINE = 2.0
+LEAST_SHARE_OF_PEAK = 0.8
+LONGEST_PROBE = 1.0
+CHANNELS = 8
+
+
+@dataclass
+class Kind:
+    name: str
+    share: float
+    request: bytes
+    answer: bytes = b""  # The reply, up to its timings.
+    seconds: float = 0.0  # Alone on the server. It weighs the call, so that large ones count more.
+
+
+def softmax_of(size):
+    x = np.random.default_rng(0).normal(size=(int(size) // 4096, 1024)).astype(np.float32)
+    return "softmax", {"X": x}, {}
+
+
+MIXES = {
+    "mixed": [
+        ("matrix_nms", 0.85, slow_call(4000)),
+        ("softmax 2.7 MB", 0.13, softmax_of(2.7e6)),
+        ("softmax 24 MB", 0.02, softmax_of(24e6)),
+    ],
+    "large": [("softmax 8 MB", 0.9, softmax_of(8e6)), ("softmax 60 MB", 0.1, softmax_of(60e6))],
+}
+
+
+class Load:
+    def __init__(self, address):
+        options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
+        options += [("grpc.enable_retries", 0)]
+        self._channels = [grpc.aio.insecure_channel(address, options) for _ in range(CHANNELS)]
+        self._methods = [channel.unary_unary(RUN) for channel in self._channels]
+        self._random = random.Random(0)
+        self._deck = []
+        self.kinds = []
+
+    async def learn(self, name, share, call):
+        kind = Kind(name, share, encode_request(*call, None))
+        times = []
+        for _ in range(5):
+            started = time.perf_counter()
+            reply = await self._methods[0](kind.request)
+            times.append(time.perf_counter() - started)
+        for slot, tensor in run(*call).items():
+            np.testing.assert_array_equal(decode_reply(reply)[slot].data, tensor.data)
+        kind.answer, kind.seconds = reply[:-TIMINGS_SIZE], min(times)
+        self.kinds.append(kind)
+
+    async def call(self, tally, end):
+        if not self._deck:
+            self._deck = [kind for kind in self.kinds for _ in range(round(100 * kind.share))]
+            self._random.shuffle(self._deck)
+        kind = self._deck.pop()
+        try:
+            reply = await self._random.choice(self._methods)(kind.request, timeout=DEADLINE)
+        except grpc.RpcError as error:
+            busy = "grpc-retry-pushback-ms" in dict(tuple(error.trailing_metadata()))
+            tally["busy" if busy else error.code().name] += 1
+            return
+        tally["OK" if reply.startswith(kind.answer) else "wrong"] += 1
+        if time.monotonic() <= end:
+            tally["calls"] += 1
+            tally["work"] += kind.seconds
+
+    async def closed_loop(self, callers, seconds):
+        tally, end = Counter(), time.monotonic() + seconds
+
+        async def caller():
+            while time.monotonic() < end:
+                await self.call(tally, end)
+
+        await asyncio.gather(*(caller() for _ in range(callers)))
+        return tally
+
+    async def open_loop(self, rate, seconds):
+        tally, due = Counter(), time.monotonic()
+        end = due + seconds
+        async with asyncio.TaskGroup() as calls:
+            while (due := due + self._random.expovariate(rate)) < end and time.monotonic() < end:
+                await asyncio.sleep(due - time.monotonic())
+                calls.create_task(self.call(tally, end))
+                tally["offered"] += 1
+        return tally
+
+
+def probe(address, metrics_url, slowest, failures):
+    """In a process of its own, so that the load's event loop does not delay it."""
+    health = health_pb2_grpc.HealthStub(grpc.insecure_channel(address))
+
+    def check():
+        reply = health.Check(health_pb2.HealthCheckRequest(), timeout=10)
+        assert reply.status == reply.SERVING
+
+    def scrape():
+        with urllib.request.urlopen(metrics_url, timeout=10) as response:
+            response.read()
+
+    while multiprocessing.parent_process().is_alive():
+        for index, ask in enumerate((check, scrape)):
+            started = time.perf_counter()
+            try:
+                ask()
+            except (AssertionError, OSError, grpc.RpcError):
+                failures.value += 1
+            slowest[index] = max(slowest[index], time.perf_counter() - started)
+        time.sleep(0.5)
+
+
+async def waves(server, options, slowest):
+    """Prints a row for each wave, and yields what went wrong."""
+    load, seconds = Load(server.address), options.seconds
+    for kind in MIXES[options.mix]:
+        await load.learn(*kind)
+    trials = {callers: await load.closed_loop(callers, seconds) for callers in (1, 2, 4)}
+    callers = max(trials, key=lambda count: trials[count]["work"])
+    peak = trials[callers]
+    print(f"peak: {peak['calls'] / seconds:.0f} calls/s, with {callers} callers")
+    print("wave offered  calls   work  busy  late  health  metrics  after")
+    totals = Counter()
+    for wave in range(1, options.waves + 1):
+        slowest[:] = [0, 0]
+        tally = await load.open_loop(options.times * peak["calls"] / seconds, seconds)
+        after = await load.closed_loop(1, 1.0)
+        totals += tally
+        print(
+            f"{wave:4} {tally['offered'] / peak['calls']:6.1f}x "
+            f"{tally['calls'] / peak['calls']:6.0%} {tally['work'] / peak['work']:6.0%} "
+            f"{tally['busy']:5} {tally['DEADLINE_EXCEEDED']:5} "
+            f"{slowest[0]:6.2f}s {slowest[1]:7.2f}s  {after['OK']} OK",
+            flush=True,
+        )
+        expected = {"offered", "calls", "work", "OK", "busy", "DEADLINE_EXCEEDED"}
+        if surprises := {key: tally[key] for key in tally.keys() - expected}:
+            yield f"wave {wave}: {surprises}"
+        if after.keys() - {"calls", "work", "OK"}:
+            yield f"wave {wave}: it did not recover at once: {dict(after)}"
+        if max(slowest) > LONGEST_PROBE:
+            yield f"wave {wave}: a probe took {max(slowest):.2f} s"
+    shares = {key: totals[key] / options.waves / peak[key] for key in ("calls", "work")}
+    offered = totals["offered"] / options.waves / peak["calls"]
+    print(f" all {offered:6.1f}x {shares['calls']:6.0%} {shares['work']:6.0%}")
+    if offered < 0.95 * options.times:
+        yield f"this machine could offer only {offered:.1f} times the capacity"
+    if min(shares.values()) < LEAST_SHARE_OF_PEAK:
+        yield f"it kept less than {LEAST_SHARE_OF_PEAK:.0%} of its peak"
+
+
+async def judge(server, options):
+    spawn = multiprocessing.get_context("spawn")
+    slowest, failures = spawn.Array("d", 2), spawn.Value("i")
+    prober = spawn.Process(
+        target=probe, args=(server.address, server.metrics_url, slowest, failures)
+    )
+    prober.start()
+    try:
+        problems = [problem async for problem in waves(server, options, slowest)]
+    finally:
+        prober.kill()
+    if server.process.poll() is not None:
+        return [*problems, f"the server died with {server.process.returncode}"]
+    print(f"peak memory: {peak_resident(server.process.pid) / MIB:.0f} of {CAP // MIB} MiB")
+    return problems + ([f"{failures.value} probes failed"] if failures.value else [])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mix", choices=MIXES, default="mixed")
+    parser.add_argument("--waves", type=int, default=10)
+    parser.add_argument("--seconds", type=float, default=10, help="of each wave")
+    parser.add_argument("--times", type=float, default=4, help="the capacity to offer")
+    options = parser.parse_args()
+
+    cpus = sorted(os.sched_getaffinity(0))
+    half = max(len(cpus) // 2, 1)
+    pinned = ["taskset", "--cpu-list", ",".join(map(str, cpus[-half:]))]
+    os.sched_setaffinity(0, cpus[:half])
+    with memory_cap(CAP) as capped, Server(command=[*capped, *pinned, *LODSERVE]) as server:
+        problems = uvloop.run(judge(server, options))
+    sys.exit("\n".join(problems) or None)
+
+
+if __name__ == "__main__":
+    main()
