@@ -14,7 +14,7 @@ from lodserve_server.settings import MIB, Settings
 UNADMITTED_BYTES = MIB // 4
 
 # The rest of a timeout is for the way back, and for the error of the estimate.
-_USABLE_SHARE_OF_TIMEOUT = 0.6
+_USABLE_SHARE_OF_TIMEOUT = 0.5
 _NEWEST_WEIGHT = 0.1
 # Requests that are read only to be refused may come this fast, which costs a few percent of a core.
 _WASTED_BYTES_PER_SECOND = 20e6
@@ -22,13 +22,18 @@ _WASTED_BYTES_PER_SECOND = 20e6
 
 @dataclass(slots=True)
 class Line:
-    """One target's calls. A call takes a round for each poolful ahead of it, and its own."""
+    """One target's calls, and running means of how they fare."""
 
     calls: int = 0
-    seconds_per_round: float = 0.0
+    compute_seconds: float = 0.0
+    # How much of the backlog a call sits through. More workers, batching and overtaking lower it.
+    share_of_backlog: float = 1.0
 
-    def learn(self, seconds: float, rounds: int) -> None:
-        self.seconds_per_round += (seconds / rounds - self.seconds_per_round) * _NEWEST_WEIGHT
+    def learn(self, compute_seconds: float, seconds: float, backlog: float) -> None:
+        self.compute_seconds += (compute_seconds - self.compute_seconds) * _NEWEST_WEIGHT
+        if backlog:
+            share = min(seconds / backlog, 1.0)
+            self.share_of_backlog += (share - self.share_of_backlog) * _NEWEST_WEIGHT
 
 
 class Admission:
@@ -54,25 +59,28 @@ class Admission:
         if size > UNADMITTED_BYTES:
             self._unread_until = monotonic() + size / _WASTED_BYTES_PER_SECOND
 
-    def enter(self, line: Line, timeout: float | None) -> int:
-        """Returns how many rounds the call should take. `leave` must follow, unless it raises."""
-        workers = self._pool.size
+    def enter(self, line: Line, timeout: float | None) -> float:
+        """Returns the seconds of work that the call joins. `leave` must follow."""
+        workers, backlog = self._pool.size, 0.0
         if self.in_flight >= workers + self._max_queue:
             raise OverloadedError(
                 f"the server is busy: its queue is full (--max-queue {self._max_queue})"
             )
-        rounds = line.calls // workers + 1
+        if self.in_flight >= workers:
+            for other in self.lines.values():
+                backlog += other.calls * other.compute_seconds
         # In a queue longer than the timeouts, every call would start just in time to be cancelled.
-        if rounds > 1 and timeout is not None:
-            expected = rounds * line.seconds_per_round
+        # A target's first calls always pass, or a wrong estimate would never be corrected.
+        if timeout is not None and line.calls >= workers:
+            expected = backlog * line.share_of_backlog
             if expected > timeout * _USABLE_SHARE_OF_TIMEOUT:
                 raise OverloadedError(
-                    f"the server is busy: behind {line.calls} others, this call would take about "
-                    f"{expected:.2g} s of the {timeout:.2g} s that it has left"
+                    f"the server is busy: behind {self.in_flight} others, this call would take "
+                    f"about {expected:.2g} s of the {timeout:.2g} s that it has left"
                 )
         self.in_flight += 1
         line.calls += 1
-        return rounds
+        return backlog
 
     def reserve(self, size: int) -> int:
         if self.bytes + size > self.max_bytes:

@@ -46,7 +46,7 @@ class RequestPath:
             target = repeat.target if repeat else self.catalog.find(exchange.target_name())
             stats = self.stats.of(target.signature.name)
             line, reserved = admission.lines[stats.name], 0
-            rounds = admission.enter(line, timeout)
+            backlog = admission.enter(line, timeout)
             try:
                 if repeat:
                     reserved = admission.reserve(len(exchange.message) + repeat.layout.size)
@@ -68,6 +68,10 @@ class RequestPath:
                     self._repeats.learn(call)
             finally:
                 admission.leave(line, reserved)
+            finished = perf_counter()
+            encoding = (submitted - checked) + (finished - resumed)
+            timings = Timings(checked - started, job.queue_seconds, job.compute_seconds, encoding)
+            reply = exchange.seal(timings)
         except asyncio.CancelledError:
             remaining = None if deadline is None else deadline - perf_counter()
             self._record_failure(abandonment(remaining), stats, metadata)
@@ -78,11 +82,7 @@ class RequestPath:
             # In a variable, the error would form a cycle with this frame and keep the request.
             raise self._record_failure(cause, stats, metadata) from None
 
-        finished = perf_counter()
-        encoding = (submitted - checked) + (finished - resumed)
-        timings = Timings(checked - started, job.queue_seconds, job.compute_seconds, encoding)
-        reply = exchange.seal(timings)
-        line.learn(finished - started, rounds)
+        line.learn(job.compute_seconds, finished - started, backlog)
         stats.record_success(finished - started, timings)
         self.stats.sent_bytes += len(reply)
         if self._logs_successes:

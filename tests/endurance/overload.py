@@ -30,7 +30,6 @@ from support.server import LODSERVE, Server
 from support.slow import slow_call
 
 MIB = 1 << 20
-CAP = 512 * MIB
 DEADLINE = 2.0
 LEAST_SHARE_OF_PEAK = 0.8
 LONGEST_PROBE = 1.0
@@ -92,7 +91,8 @@ class Load:
             reply = await self._random.choice(self._methods)(kind.request, timeout=DEADLINE)
         except grpc.RpcError as error:
             busy = "grpc-retry-pushback-ms" in dict(tuple(error.trailing_metadata()))
-            tally["busy" if busy else error.code().name] += 1
+            late = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            tally["busy" if busy else "late" if late else error.code().name] += 1
             return
         tally["OK" if reply.startswith(kind.answer) else "wrong"] += 1
         if time.monotonic() <= end:
@@ -150,36 +150,36 @@ async def waves(server, options, slowest):
         await load.learn(*kind)
     trials = {callers: await load.closed_loop(callers, seconds) for callers in (1, 2, 4)}
     callers = max(trials, key=lambda count: trials[count]["work"])
-    peak = trials[callers]
-    print(f"peak: {peak['calls'] / seconds:.0f} calls/s, with {callers} callers")
-    print("wave offered  calls   work  busy  late  health  metrics  after")
-    totals = Counter()
+    print(f"peak: {trials[callers]['calls'] / seconds:.0f} calls/s, with {callers} callers")
+    print("wave offered  calls   work  busy  late  health  metrics")
+    totals, peaks = Counter(), Counter()
     for wave in range(1, options.waves + 1):
+        # Taken anew for each wave, as a machine's speed drifts.
+        peak = await load.closed_loop(callers, seconds)
         slowest[:] = [0, 0]
         tally = await load.open_loop(options.times * peak["calls"] / seconds, seconds)
-        after = await load.closed_loop(1, 1.0)
-        totals += tally
-        print(
-            f"{wave:4} {tally['offered'] / peak['calls']:6.1f}x "
-            f"{tally['calls'] / peak['calls']:6.0%} {tally['work'] / peak['work']:6.0%} "
-            f"{tally['busy']:5} {tally['DEADLINE_EXCEEDED']:5} "
-            f"{slowest[0]:6.2f}s {slowest[1]:7.2f}s  {after['OK']} OK",
-            flush=True,
-        )
-        expected = {"offered", "calls", "work", "OK", "busy", "DEADLINE_EXCEEDED"}
-        if surprises := {key: tally[key] for key in tally.keys() - expected}:
-            yield f"wave {wave}: {surprises}"
+        after = await load.closed_loop(1, 0.5)
+        totals, peaks = totals + tally, peaks + peak
+        probes = f"{slowest[0]:6.2f}s {slowest[1]:7.2f}s"
+        print(f"{wave:4} {summary(tally, peak)} {probes}", flush=True)
+        if surprises := tally.keys() - {"offered", "calls", "work", "OK", "busy", "late"}:
+            yield f"wave {wave}: answers were {surprises}"
         if after.keys() - {"calls", "work", "OK"}:
             yield f"wave {wave}: it did not recover at once: {dict(after)}"
         if max(slowest) > LONGEST_PROBE:
             yield f"wave {wave}: a probe took {max(slowest):.2f} s"
-    shares = {key: totals[key] / options.waves / peak[key] for key in ("calls", "work")}
-    offered = totals["offered"] / options.waves / peak["calls"]
-    print(f" all {offered:6.1f}x {shares['calls']:6.0%} {shares['work']:6.0%}")
-    if offered < 0.95 * options.times:
-        yield f"this machine could offer only {offered:.1f} times the capacity"
-    if min(shares.values()) < LEAST_SHARE_OF_PEAK:
+    print(f" all {summary(totals, peaks)}")
+    if totals["offered"] < 0.95 * options.times * peaks["calls"]:
+        yield f"this machine could not offer {options.times} times the capacity"
+    if any(totals[key] < LEAST_SHARE_OF_PEAK * peaks[key] for key in ("calls", "work")):
         yield f"it kept less than {LEAST_SHARE_OF_PEAK:.0%} of its peak"
+
+
+def summary(tally, peak):
+    return (
+        f"{tally['offered'] / peak['calls']:6.1f}x {tally['calls'] / peak['calls']:6.0%} "
+        f"{tally['work'] / peak['work']:6.0%} {tally['busy']:5} {tally['late']:5}"
+    )
 
 
 async def judge(server, options):
@@ -195,7 +195,7 @@ async def judge(server, options):
         prober.kill()
     if server.process.poll() is not None:
         return [*problems, f"the server died with {server.process.returncode}"]
-    print(f"peak memory: {peak_resident(server.process.pid) / MIB:.0f} of {CAP // MIB} MiB")
+    print(f"peak memory: {peak_resident(server.process.pid) / MIB:.0f} of {options.cap} MiB")
     return problems + ([f"{failures.value} probes failed"] if failures.value else [])
 
 
@@ -205,13 +205,17 @@ def main():
     parser.add_argument("--waves", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=10, help="of each wave")
     parser.add_argument("--times", type=float, default=4, help="the capacity to offer")
+    parser.add_argument("--cap", type=int, default=512, help="the memory, in MiB")
     options = parser.parse_args()
 
     cpus = sorted(os.sched_getaffinity(0))
     half = max(len(cpus) // 2, 1)
     pinned = ["taskset", "--cpu-list", ",".join(map(str, cpus[-half:]))]
     os.sched_setaffinity(0, cpus[:half])
-    with memory_cap(CAP) as capped, Server(command=[*capped, *pinned, *LODSERVE]) as server:
+    with (
+        memory_cap(options.cap * MIB) as capped,
+        Server(command=[*capped, *pinned, *LODSERVE]) as server,
+    ):
         problems = uvloop.run(judge(server, options))
     sys.exit("\n".join(problems) or None)
 

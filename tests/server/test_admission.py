@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import lodserve
 from lodserve import Client
 from lodserve._messages import encode_request
-from lodserve_server.admission import Admission, Line
+from lodserve_server.admission import Admission
 from lodserve_server.settings import Settings
 from support.raw import RUN, RawConnection
 from support.server import Server, wait_until
@@ -45,15 +45,30 @@ def test_bytes_in_flight_tell_too_large_from_busy():
 
 
 def test_a_call_that_would_wait_past_its_deadline_is_refused():
-    admission, line = Admission(SimpleNamespace(size=2), Settings()), Line()
+    admission = Admission(SimpleNamespace(size=2), Settings())
+    line = admission.lines["slow"]
     for _ in range(100):
-        line.learn(seconds=0.3, rounds=3)
-    assert [admission.enter(line, timeout=0.01) for _ in range(2)] == [1, 1]
-    assert [admission.enter(line, timeout=0.4) for _ in range(2)] == [2, 2]
-    with pytest.raises(lodserve.OverloadedError, match=r"behind 4 others.*0\.3 s of the 0\.4 s"):
-        admission.enter(line, timeout=0.4)
-    assert admission.enter(line, timeout=None) == 3
-    assert admission.enter(Line(), timeout=0.4) == 1
+        line.learn(compute_seconds=0.2, seconds=1, backlog=2)
+    for timeout in (0.01, 0.01, 0.7, 0.7):
+        admission.enter(line, timeout)
+    with pytest.raises(lodserve.OverloadedError, match=r"behind 4 others.*0\.4 s of the 0\.7 s"):
+        admission.enter(line, timeout=0.7)
+    assert admission.enter(line, timeout=None) == pytest.approx(0.8, abs=1e-3)
+    admission.enter(admission.lines["other"], timeout=0.01)
+
+
+def test_large_requests_are_refused_unread_only_while_calls_queue():
+    admission = Admission(SimpleNamespace(size=1), Settings())
+    line = admission.lines["slow"]
+    for _ in range(2):
+        admission.enter(line, None)
+    admission.note_refused(1000)
+    admission.check_unread()
+    admission.note_refused(1 << 40)
+    with pytest.raises(lodserve.OverloadedError):
+        admission.check_unread()
+    admission.leave(line, 0)
+    admission.check_unread()
 
 
 def test_a_stopping_server_reports_so_and_refuses_new_calls_until_it_is_drained():
