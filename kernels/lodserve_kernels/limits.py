@@ -8,7 +8,7 @@ from lodserve_proto.errors import TooLargeError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.wording import byte_size, plain
 
-UNLIMITED = 1 << 62
+UNLIMITED = 1 << 60
 
 
 @dataclass(frozen=True, slots=True, eq=False)

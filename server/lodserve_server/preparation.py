@@ -38,8 +38,10 @@ class Preparation:
         for given in self.inputs.values():
             for tensor in given if isinstance(given, list) else (given,):
                 inputs += tensor.data.nbytes
+                for level in tensor.lod:
+                    inputs += level.nbytes
         outputs = sum([buffer.nbytes for buffer in self._buffers])
-        return max(inputs, len(self.exchange.message)) + outputs
+        return max(inputs, len(self.exchange.message)) + outputs + self.plan.scratch
 
     def encode(self) -> None:
         """Once the job has run."""

@@ -174,7 +174,9 @@ def measure(wanted, rounds):
 
 
 def _growth(rounds):
-    calls = {name: partial(_operator_call, name) for name in OPERATORS}
+    # Ten times the data falls out of the caches, which slows even a copy.
+    calls = {"a plain copy of 4 MiB": lambda n: data.normal(n * MIB).copy}
+    calls |= {name: partial(_operator_call, name) for name in OPERATORS}
     calls |= {name: partial(_decoding_call, name) for name in DECODING}
     rows = []
     for name, call_at in calls.items():

@@ -79,7 +79,10 @@ class BestFirst {
     band_.reserve(2 * kFirstBandSize);
     taken_ = 0;
     for (uint32_t label = 0; label < scores_.classes && floor < ceiling_; ++label) {
-      if (room_[label] > 0) collect(label * scores_.boxes, floor, ceiling_);
+      if (room_[label] == 0) continue;
+      const size_t before = band_.size();
+      collect(label * scores_.boxes, floor, ceiling_);
+      meter_.count(8 * (band_.size() - before));
     }
     Candidate::sort(band_, meter_);
     ceiling_ = floor;
@@ -93,7 +96,6 @@ class BestFirst {
     const uint32_t end = at + scores_.boxes;
     const auto in_band = [=](simd::F32 scores) { return (scores > floor) & (scores <= ceiling); };
     const auto add = [&](uint64_t lanes) {
-      meter_.count(8 * std::popcount(lanes));
       for (; lanes != 0; lanes &= lanes - 1) {
         const uint32_t position = at + std::countr_zero(lanes);
         band_.emplace_back(values[position], position);

@@ -34,14 +34,15 @@ struct Axis {
 
 struct Resize {
   // `sizes` are the planes, the input's height and width, the output's, and a pixel's bytes.
-  Resize(Ints sizes, float step_y, float step_x, float shift)
-      : planes(sizes[0]),
+  Resize(Context& caller, Ints sizes, float step_y, float step_x, float shift)
+      : context(caller),
+        planes(sizes[0]),
         y{sizes[1], sizes[3], step_y, shift},
         x{sizes[2], sizes[4], step_x, shift},
         pixel_bytes(sizes[5]) {}
 
   // Deals with an empty output or an unchanged size, and tells whether it was one of them.
-  bool trivial(Context& context, void* out, const void* in) const {
+  bool trivial(void* out, const void* in) const {
     if (planes == 0 || pixel_bytes == 0) return true;
     if (y.in != y.out || x.in != x.out) return false;
     const int64_t row = x.in * pixel_bytes;
@@ -63,18 +64,29 @@ struct Resize {
     }
   }
 
+  // Calls `body(index)` for each entry of a table, which may have millions.
+  template <class Body>
+  void tabulate(int64_t count, const Body& body) const {
+    constexpr int64_t kStretch = 1 << 16;
+    for (int64_t index = 0; index < count;) {
+      if (index > 0) context.stop_if_cancelled();
+      for (const int64_t end = std::min(count, index + kStretch); index < end; ++index) body(index);
+    }
+  }
+
   // Gathers, for each word of an output row, that word of the input pixel `source(column)`.
   template <class Word = uint32_t, int kCount = kLanes, class Source>
   RowGather<Word, kCount> gather(const Source& source) const {
     const int64_t words = pixel_bytes / sizeof(Word);
     std::vector<int32_t> places(x.out * words);
-    for (int64_t column = 0; column < x.out; ++column) {
+    tabulate(x.out, [&](int64_t column) {
       const int64_t first = source(column) * words;
       for (int64_t word = 0; word < words; ++word) places[column * words + word] = first + word;
-    }
+    });
     return {std::move(places), x.in * words};
   }
 
+  Context& context;
   int64_t planes;
   Axis y, x;
   int64_t pixel_bytes;
@@ -121,9 +133,9 @@ class Stretch {
     lows_ = resize.gather([&](int64_t column) { return x_.neighbours(column).low; });
     highs_ = resize.gather([&](int64_t column) { return x_.neighbours(column).high; });
     weights_.resize(x_.out * channels_ + kLanes);
-    for (int64_t column = 0; column < x_.out; ++column) {
+    resize.tabulate(x_.out, [&](int64_t column) {
       std::fill_n(&weights_[column * channels_], channels_, x_.neighbours(column).weight);
-    }
+    });
   }
 
   void operator()(float* out, In<float> row) const {
@@ -150,14 +162,14 @@ class Stretch {
 
 void bilinear_interp(Context& context, float* out, In<float> in, Ints sizes, float step_y,
                      float step_x, bool half_pixel) {
-  const Resize resize(sizes, step_y, step_x, half_pixel ? 0.5f : 0.0f);
-  if (resize.trivial(context, out, in.address())) return;
+  const Resize resize(context, sizes, step_y, step_x, half_pixel ? 0.5f : 0.0f);
+  if (resize.trivial(out, in.address())) return;
   const Axis y = resize.y;
   const int64_t channels = resize.pixel_bytes / sizeof(float);
   const int64_t in_row = resize.x.in * channels, out_row = resize.x.out * channels;
   const Stretch stretch(resize);
   std::vector<Axis::Pair> pairs(y.out);
-  for (int64_t row = 0; row < y.out; ++row) pairs[row] = y.neighbours(row);
+  resize.tabulate(y.out, [&](int64_t row) { pairs[row] = y.neighbours(row); });
 
   // Stretching costs more than mixing, so it is done on the side that has fewer rows.
   const auto mix_then_stretch = [&](int64_t begin, int64_t end) {
@@ -195,14 +207,14 @@ void bilinear_interp(Context& context, float* out, In<float> in, Ints sizes, flo
 
 void nearest_interp(Context& context, std::byte* out, In<std::byte> in, Ints sizes, float step_y,
                     float step_x, bool round) {
-  const Resize resize(sizes, step_y, step_x, 0);
-  if (resize.trivial(context, out, in.address())) return;
+  const Resize resize(context, sizes, step_y, step_x, 0);
+  if (resize.trivial(out, in.address())) return;
   const Axis y = resize.y, x = resize.x;
   const double rounding = round ? 0.5 : 0;
   const int64_t pixel = resize.pixel_bytes, in_row = x.in * pixel, out_row = x.out * pixel;
   const auto source = [&](int64_t column) { return x.nearest(column, rounding); };
   std::vector<int64_t> sources(y.out);
-  for (int64_t row = 0; row < y.out; ++row) sources[row] = y.nearest(row, rounding);
+  resize.tabulate(y.out, [&](int64_t row) { sources[row] = y.nearest(row, rounding); });
 
   const auto each_row = [&](const auto& stretch) {
     parallel_for(context, resize.planes * y.out, out_row / 4, [&](int64_t begin, int64_t end) {
@@ -227,7 +239,7 @@ void nearest_interp(Context& context, std::byte* out, In<std::byte> in, Ints siz
   // A constant `size` turns each copy into a move or two.
   const auto by_pixels = [&](auto size) {
     std::vector<int32_t> offsets(x.out);
-    for (int64_t column = 0; column < x.out; ++column) offsets[column] = source(column) * size;
+    resize.tabulate(x.out, [&](int64_t column) { offsets[column] = source(column) * size; });
     each_row([&](std::byte* to, In<std::byte> row) {
       for (const int32_t offset : offsets) {
         std::memcpy(to, (row + offset).address(), size);

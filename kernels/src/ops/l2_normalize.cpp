@@ -77,6 +77,9 @@ void l2_normalize(Context& context, float* out, In<float> x, int64_t outer, int6
         sum_squares(size, [&](int64_t position) { return bundle.read(position); });
     for (int i = 0; i < kInterleave; ++i) {
       const auto [plane, column, count] = bundle.runs[i];
+      // A bundle is filled up with copies of its last run.
+      if (i > 0 && plane == bundle.runs[i - 1].plane && column == bundle.runs[i - 1].column) break;
+      if (size > 1 << 16) context.stop_if_cancelled();
       const F32 scales = scales_of(squares[i], epsilon);
       const int64_t start = plane * size * inner + column;
       if (inner == 1) {

@@ -195,11 +195,13 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::vector<Census::Row>&, const std::vector<int64_t>&>())
       .def("take",
            [](const Census& census, nb::bytes message) { return census.take(view_of(message)); });
-  module.def("pick_fields", [](nb::bytes message, uint16_t numbers) -> std::optional<nb::bytes> {
-    const std::optional<std::string> picked = pick_fields(view_of(message), numbers);
-    if (!picked) return std::nullopt;
-    return nb::bytes(picked->data(), picked->size());
-  });
+  module.def("pick_fields",
+             [](nb::bytes message, uint16_t numbers, int64_t most) -> std::optional<nb::bytes> {
+               const std::optional<std::string> picked =
+                   pick_fields(view_of(message), numbers, most);
+               if (!picked) return std::nullopt;
+               return nb::bytes(picked->data(), picked->size());
+             });
 
   nb::class_<BlankBytes>(module, "BlankBytes", nb::type_slots(BlankBytes::kSlots))
       .def(nb::init<size_t>(), "size"_a)

@@ -95,10 +95,10 @@ int Census::walk(std::string_view message, int type, Counts& totals) const {
   return kFine;
 }
 
-std::optional<std::string> pick_fields(std::string_view message, uint16_t numbers) {
+std::optional<std::string> pick_fields(std::string_view message, uint16_t numbers, int64_t most) {
   std::array<std::string_view, Census::kNumbers> last;
   int64_t groups = 0;
-  for (Field field; !message.empty();) {
+  for (Field field; !message.empty() && most > 0; --most) {
     if (!read_field(message, field)) return std::nullopt;
     if (field.wire_type == kGroupStart || field.wire_type == kGroupEnd) {
       groups += field.wire_type == kGroupStart ? 1 : -1;

@@ -44,7 +44,7 @@ class Census {
 };
 
 // A message of only the last occurrence of each field whose bit is set in `numbers`. Nothing if
-// the message is malformed.
-std::optional<std::string> pick_fields(std::string_view message, uint16_t numbers);
+// the message is malformed. It looks no further than `most` fields.
+std::optional<std::string> pick_fields(std::string_view message, uint16_t numbers, int64_t most);
 
 }  // namespace lodserve

@@ -17,6 +17,7 @@ from lodserve_kernels.plan import Output
 from lodserve_proto import codec
 from lodserve_proto.dtypes import TEXT
 
+_SPARE_FIELDS = 1 << 18
 _FINE, _MALFORMED = -1, -2
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _WIRE_TYPES = {
@@ -57,7 +58,9 @@ def field_mask(kind: type[Message], *names: str) -> int:
 
 def peek(kind: type[_Message], message: bytes, mask: int, limits: Limits) -> _Message:
     """Parses only the plain fields of a `field_mask`. The message need not have been screened."""
-    picked = pick_fields(message, mask)
+    # With more fields than this, `screen` will refuse it. The margin keeps a refused frame's id.
+    most = limits.max_header_size + 3 * limits.max_tensors + _SPARE_FIELDS
+    picked = pick_fields(message, mask, most)
     if picked is None:
         raise codec.malformed(kind)
     if len(picked) > limits.max_header_size:
