@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import TypeVar
 
+import numpy as np
+
 from lodserve_kernels.limits import Limits
 from lodserve_kernels.plan import Target
 from lodserve_proto.errors import InvalidArgumentError
@@ -40,6 +42,9 @@ class Preparation:
                 inputs += tensor.data.nbytes
                 for level in tensor.lod:
                     inputs += level.nbytes
+        for arg in self.plan.args:
+            if isinstance(arg, np.ndarray) and arg.flags.owndata:  # Converted to another dtype.
+                inputs += arg.nbytes
         outputs = sum([buffer.nbytes for buffer in self._buffers])
         return max(inputs, len(self.exchange.message)) + outputs + self.plan.scratch
 

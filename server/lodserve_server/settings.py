@@ -177,3 +177,14 @@ class Settings:
     def limits(self) -> Limits:
         flags = [each.name for each in fields(Limits) if each.name.startswith("max_")]
         return Limits(**{name: getattr(self, name) for name in flags}, on_server=True)
+
+
+def defaults_for(memory: int, workers: int) -> dict[str, Any]:
+    """Lower limits for a small box, so that a call at the limits fits on every worker at once."""
+    share = memory // 2 // max(workers, 2)
+    bytes_per_pixel = 10  # Pillow's copy, a turned or converted one, and ours.
+    return {
+        "max_message_size": min(Settings.max_message_size, memory // 8),
+        "max_output_size": min(Settings.max_output_size, share),
+        "max_image_pixels": min(Settings.max_image_pixels, share // bytes_per_pixel),
+    }

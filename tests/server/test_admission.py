@@ -12,7 +12,7 @@ import lodserve
 from lodserve import Client
 from lodserve._messages import encode_request
 from lodserve_server.admission import Admission
-from lodserve_server.settings import Settings
+from lodserve_server.settings import Settings, defaults_for
 from support.raw import RUN, RawConnection
 from support.server import Server, wait_until
 from support.slow import slow_call
@@ -88,3 +88,17 @@ def test_a_stopping_server_reports_so_and_refuses_new_calls_until_it_is_drained(
         assert not endless.done()
         endless.cancel()
         assert stopped.result() == 0
+
+
+def test_a_huge_query_is_refused_unparsed(client):
+    with pytest.raises(lodserve.TooLargeError, match="DescribeRequest"):
+        client.describe("x" * 2 * MIB)
+
+
+def test_defaults_shrink_only_on_a_small_box():
+    assert defaults_for(1024 * MIB, workers=4) == {
+        "max_message_size": 64 * MIB,
+        "max_output_size": 128 * MIB,
+        "max_image_pixels": 13_421_772,
+    }
+    assert Settings(**defaults_for(8192 * MIB, workers=4)) == Settings()

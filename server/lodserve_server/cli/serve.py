@@ -3,11 +3,14 @@ import logging
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from lodserve_kernels import isa
 from lodserve_proto.errors import LodserveError
+from lodserve_server.cores.plan import plan_cores
 from lodserve_server.logs import logging_to_stderr
-from lodserve_server.settings import Settings
+from lodserve_server.memory import memory_limit
+from lodserve_server.settings import Settings, defaults_for
 
 
 def _option(setting: dataclasses.Field[Any]) -> click.Option:
@@ -41,4 +44,7 @@ def _run(settings: Settings) -> None:
     isa.current()  # First, for a clear error where the kernels are missing.
     from lodserve_server.server import run_server
 
-    run_server(settings)
+    source = click.get_current_context().get_parameter_source
+    fitting = defaults_for(memory_limit(), len(plan_cores(settings.cores).cores))
+    unset = {name: fitting[name] for name in fitting if source(name) is ParameterSource.DEFAULT}
+    run_server(dataclasses.replace(settings, **unset))

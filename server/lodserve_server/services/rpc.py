@@ -10,7 +10,8 @@ import grpc
 from google.protobuf.message import Message
 
 from lodserve_proto import codec
-from lodserve_proto.errors import CancelledError, LodserveError
+from lodserve_proto.errors import CancelledError, LodserveError, TooLargeError
+from lodserve_proto.wording import byte_size
 from lodserve_server.metrics.rpcs import RpcCounts
 from lodserve_server.request_path import abandonment
 from lodserve_server.services.traffic import Traffic
@@ -22,6 +23,7 @@ _Request = TypeVar("_Request", bound=Message)
 _Answer: TypeAlias = Callable[[bytes, Context], Awaitable[bytes]]
 _Converse: TypeAlias = Callable[[Wire], Awaitable[None]]
 
+_LARGEST_QUERY = 1 << 20
 # gRPC tells the caller which it was, but not us.
 _NO_MESSAGE = "no request came: the caller sent none, went away, or passed --max-message-size"
 
@@ -41,7 +43,7 @@ def query(request_type: type[_Request], method: Callable[[_Request], Message]) -
     """A method from message to message that answers at once, even on a busy or stopping server."""
 
     async def answer(request: bytes, context: Context) -> bytes:
-        return method(codec.parse(request_type, request)).SerializeToString()
+        return method(_parse(request_type, request)).SerializeToString()
 
     counts = RpcCounts("unary")
     return Method(partial(_unary_handler, answer, counts, False), counts)
@@ -71,7 +73,7 @@ def server_stream(
         wire.traffic.admit_watcher()
         if (message := await wire.read()) is None:
             raise CancelledError(_NO_MESSAGE)
-        replies = method(codec.parse(request_type, message), wire.context)
+        replies = method(_parse(request_type, message), wire.context)
         del message
         await _send_all(replies, wire)
         # Only a stop ends the replies. Ended any sooner, watchers would ask again in a loop.
@@ -86,7 +88,7 @@ def bidi_stream(
 ) -> Method:
     async def requests(wire: Wire) -> AsyncIterator[_Request]:
         while (message := await wire.read()) is not None:
-            yield codec.parse(request_type, message)
+            yield _parse(request_type, message)
 
     async def converse(wire: Wire) -> None:
         wire.traffic.admit_watcher()
@@ -157,6 +159,13 @@ def _stream(kind: str, converse: _Converse) -> Method:
     return Method(
         lambda traffic: grpc.stream_stream_rpc_method_handler(partial(handle, traffic)), counts
     )
+
+
+def _parse(request_type: type[_Request], message: bytes) -> _Request:
+    """Parsed, a message of many tiny fields takes many times its size."""
+    if len(message) > _LARGEST_QUERY:
+        raise TooLargeError(f"a {request_type.__name__} may take {byte_size(_LARGEST_QUERY)}")
+    return codec.parse(request_type, message)
 
 
 async def _send_all(replies: AsyncIterable[Message], wire: Wire) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from time import monotonic
@@ -133,10 +134,10 @@ class Traffic:
             del self._interrupting[wire]
 
     def _hang_up(self, wires: list[Wire], reason: str) -> None:
-        hang_up([wire.context.peer() for wire in wires])
         for wire in wires:
             self._record(wire, reason)
-            self.sending[wire] = float("inf")
+            self.sending[wire] = math.inf  # On a Unix socket it stays, and counts only once.
+        hang_up([wire.context.peer() for wire in wires])
 
     def _record(self, wire: Wire, reason: str) -> None:
         self.dropped[reason] += 1
