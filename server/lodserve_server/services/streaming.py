@@ -72,18 +72,23 @@ class _Stream:
         reader = asyncio.create_task(self._read())
         reader.add_done_callback(lambda _: self._news.set())
         stop = asyncio.create_task(stopping.wait())
-        stop.add_done_callback(lambda _: reader.cancel())
+        stop.add_done_callback(lambda _: self._stop_reading(reader))
         try:
             await self._write(reader)
         finally:
+            self._wire.abandon_read()
             self._hold(-self._held)
             self._waiting.clear()
             self._turns.clear()
             for task in (reader, stop, *self._running.values()):
                 task.cancel()
-        if reader.cancelled():
+        if reader.cancelled() or not reader.done():
             raise errors.UnavailableError("the server is stopping")
         reader.result()
+
+    def _stop_reading(self, reader: asyncio.Task[None]) -> None:
+        reader.cancel()  # It may stay in its read until the call ends.
+        self._news.set()
 
     async def _read(self) -> None:
         while (message := await self._wire.read()) is not None:
@@ -92,6 +97,8 @@ class _Stream:
             while self._is_full(most):
                 self._room.clear()
                 await self._room.wait()
+        # A cancellation also ends the reads, and may be told later. This read queues behind it.
+        await self._wire.read()
 
     def _is_full(self, most_turns: int) -> bool:
         if len(self._turns) >= most_turns or self._bytes >= _MOST_BYTES:
@@ -105,7 +112,7 @@ class _Stream:
 
     async def _write(self, reader: asyncio.Task[None]) -> None:
         turns = self._turns
-        while turns or not reader.done():
+        while turns or not (reader.done() or reader.cancelling()):
             if turns and turns[0].reply is not None:
                 await self._send(turns[0].reply, turns.popleft().size)
             else:

@@ -9,6 +9,7 @@ import grpc
 
 from lodserve_proto.errors import REASON_KEY, LodserveError, OverloadedError
 from lodserve_server.metrics.rpcs import RpcCounts
+from lodserve_server.services.uninterrupted import uninterrupted
 
 if TYPE_CHECKING:
     from lodserve_server.services.traffic import Traffic
@@ -32,18 +33,23 @@ class Wire:
         self._waiting = traffic.listening if counts.kind == "bidi_stream" else traffic.uploading
 
     async def read(self) -> bytes | None:
-        """None once the caller has sent everything."""
+        """None once the caller has sent everything. It can be cancelled only as it ends."""
         self._waiting[self] = monotonic()
         try:
-            message = await self.context.read()
+            # gRPC never frees the message of a read that was cancelled.
+            message = await uninterrupted(self.context.read())
         finally:
-            del self._waiting[self]
+            self._waiting.pop(self, None)
         if not isinstance(message, bytes):
             return None
         self.counts.received += 1
         if len(message) > _LARGE_MESSAGE:
             self.traffic.check()  # Joining it held the loop, while other uploads went on.
         return message
+
+    def abandon_read(self) -> None:
+        """For a read that outlives its handler, after which the context must not be touched."""
+        self._waiting.pop(self, None)
 
     async def write(self, message: bytes) -> None:
         self.traffic.sending[self] = monotonic()
@@ -65,7 +71,7 @@ class Wire:
             raise asyncio.CancelledError from None
 
     async def interrupt_read(self, status: Status) -> None:
-        """Ends the call from outside. Cancelling the read would leak a message that had come."""
+        """Ends the call from outside, and with it the read."""
         if self in self._waiting:
             with suppress(grpc.aio.BaseError):
                 await self.context.abort(*status)
