@@ -34,6 +34,10 @@ check-proto: build/generator/.ready ## Lint the protocol and check its generated
 check-install: $(VENV)/.group-build ## Install in every supported way, outside the checkout
 	VENV=$(VENV) .ci/$@
 
+.PHONY: soak
+soak: build $(VENV)/.group-test $(VENV)/.group-test-models ## Check answers, counters and leaks over a million calls; see ARGS=--help
+	PYTHONPATH=tests $(BIN)/python -m endurance.soak $(ARGS)
+
 .PHONY: check-monitoring
 check-monitoring: build $(VENV)/.group-test ## Check the metrics, alerts and dashboard on a real Prometheus
 	$(BIN)/pytest tests/deploy/test_monitoring.py $(ARGS)

@@ -1,0 +1,1 @@
+"""A long run of mixed calls on a real server: `make soak`."""

@@ -1,0 +1,111 @@
+"""Drives the calls in rounds, and after each checks the counters and measures the server."""
+
+import argparse
+import asyncio
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import uvloop
+
+from endurance.soak.cases import MAX_MESSAGE_SIZE, install_pipelines
+from endurance.soak.driver import FICKLE, STEADY, Driver
+from support.server import Server
+
+_ROUNDS = 20
+_WARM, _LAST = slice(2, 7), slice(-5, None)  # The rounds that are compared.
+_MOST_GROWTH = 0.05
+_SETTLING_SECONDS = 20
+
+
+class Usage(NamedTuple):
+    mebibytes: float
+    threads: int
+    descriptors: int
+
+    @classmethod
+    def of(cls, pid):
+        process = Path(f"/proc/{pid}")
+        resident = int(re.search(r"VmRSS:\s+(\d+)", (process / "status").read_text())[1])
+        return cls(resident / 1024, *(len([*(process / n).iterdir()]) for n in ("task", "fd")))
+
+    def __str__(self):
+        return f"{self.mebibytes:.1f} MiB, {self.threads} threads, {self.descriptors} descriptors"
+
+
+async def drive(server, pipelines, options):
+    driver, usages, started = Driver(server.address, pipelines, options.seed), [], time.monotonic()
+    mix = {name: (STEADY | FICKLE)[name] for name in options.only or STEADY | FICKLE}
+    rounds = _ROUNDS if options.flatness else 2
+    try:
+        for caller in driver.callers[:2]:  # However short the run, each thing is done.
+            for name in mix.keys() & STEADY:
+                await getattr(driver, name)(caller)
+        for number in range(1, rounds + 1):
+            # Nothing is given up in the first round, so that every counter is checked exactly.
+            weights = STEADY if number == 1 and not options.only else mix
+            await driver.run(weights, options.calls * number // rounds)
+            await reconcile(server, driver.ledger)
+            usages.append(Usage.of(server.process.pid))
+            print(
+                f"{time.monotonic() - started:4.0f} s {driver.ledger.calls:8} calls "
+                f"{driver.reloads:4} reloads: {usages[-1]}",
+                flush=True,
+            )
+    finally:
+        await driver.close()
+    return usages
+
+
+async def reconcile(server, ledger):
+    """Calls that were given up may still be on their way."""
+    give_up = time.monotonic() + _SETTLING_SECONDS
+    while wrong := [*ledger.discrepancies(server.scrape())]:
+        assert time.monotonic() < give_up, "\n".join(wrong)
+        await asyncio.sleep(0.1)
+
+
+def growths(usages):
+    """Compares the lowest samples: free blocks, loaders and closing sockets come and go."""
+    warm, last = (Usage(*map(min, zip(*usages[part], strict=True))) for part in (_WARM, _LAST))
+    growth = last.mebibytes / warm.mebibytes - 1
+    print(f"after warm-up: {warm}\nat the end:    {last}\nmemory: {growth:+.1%}")
+    if growth > _MOST_GROWTH:
+        yield f"memory grew by more than {_MOST_GROWTH:.0%}"
+    for name in ("threads", "descriptors"):
+        if getattr(last, name) > max(getattr(usage, name) for usage in usages[_WARM]):
+            yield f"the number of {name} grew"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="soak", description=__doc__)
+    parser.add_argument("--calls", type=int, default=1_000_000, help="a stream's frames count")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", choices=[*STEADY, *FICKLE], help="to isolate a leak")
+    parser.add_argument(
+        "--no-flatness", dest="flatness", action="store_false", help="for a run too short to judge"
+    )
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        install_pipelines(pipelines := Path(folder))
+        flags = ["--pipelines", pipelines, "--reload-interval", 0.05]
+        with Server(*flags, "--max-message-size", MAX_MESSAGE_SIZE) as server:
+            try:
+                usages = uvloop.run(drive(server, pipelines, options))
+            except Exception:
+                print("The end of the server's log:", server.output()[-2000:], sep="\n")
+                raise
+            failures = [*growths(usages)] if options.flatness else []
+            if code := server.stop():
+                failures.append(f"the server exited with status {code}")
+            failures += re.findall(r"^.*(?:Traceback| ERROR ).*$", server.output(), re.M)[:5]
+    print(*(f"FAILED: {failure}" for failure in failures) if failures else ["passed"], sep="\n")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
