@@ -52,13 +52,15 @@ ENV PATH=/opt/lodserve/bin:$PATH \
     PYTHONDONTWRITEBYTECODE=1 \
     PYTHONUNBUFFERED=1 \
     LODSERVE_HOST=0.0.0.0 \
+    LODSERVE_HEALTH_PORT=8003 \
     LODSERVE_PIPELINES=/pipelines
 COPY --from=tools /root-files /
 COPY --from=dependencies /opt/lodserve /opt/lodserve
 USER 10001:10001
 EXPOSE 8001 8002
+# The health port needs no certificate, so this also works under mutual TLS.
 HEALTHCHECK --interval=30s --timeout=15s --start-period=60s CMD ["sh", "-c", \
-  "exec lodserve health --timeout 5 --address \"${LODSERVE_ADDRESS:-localhost:${LODSERVE_PORT:-8001}}\""]
+  "exec lodserve health --timeout 5 --no-tls --address localhost:$LODSERVE_HEALTH_PORT"]
 ENTRYPOINT ["lodserve"]
 CMD ["serve"]
 

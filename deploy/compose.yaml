@@ -1,6 +1,7 @@
 # lodserve, Prometheus and Grafana: docker compose -f deploy/compose.yaml up -d
 # None of them asks for a password, so ports are published on loopback. To open one to the
 # network, set LODSERVE_PUBLISH or GRAFANA_PUBLISH to an address such as 0.0.0.0.
+# compose.tls.yaml adds TLS and tokens to lodserve.
 name: lodserve
 
 x-service: &service

@@ -9,6 +9,7 @@ with Client("localhost:8001") as client:
 
 from lodserve._async_client import AsyncClient
 from lodserve._client import Client
+from lodserve._credentials import TLS
 from lodserve._frames import FrameResult
 from lodserve._messages import Result
 from lodserve_proto.errors import (
@@ -26,6 +27,7 @@ from lodserve_proto.errors import (
 from lodserve_proto.tensor import Tensor
 
 __all__ = [
+    "TLS",
     "AsyncClient",
     "CancelledError",
     "Client",

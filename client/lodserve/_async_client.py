@@ -9,6 +9,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
@@ -19,6 +20,7 @@ from lodserve._async_stream import AsyncStream
 from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
 from lodserve._frames import FrameResult, Inputs, Ledger, checked_frames
 from lodserve._messages import Result, decode_reply, encode_request
+from lodserve._retries import Retries
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import CancelledError, LodserveError, UnavailableError
 from lodserve_proto.tensor import Input
@@ -60,11 +62,12 @@ class AsyncClient(BaseClient):
         timeout: float | Default | None = Default.TIMEOUT,
     ) -> AsyncGenerator[FrameResult, None]:
         """See Client.stream. `frames` is read on the event loop, so it must not block."""
-        seconds = self._call_options(timeout)["timeout"]
-        ledger = Ledger(name, attrs, outputs, seconds, self._shared, latest=latest)
+        options = self._call_options(timeout)
+        method = partial(self._run_stream, metadata=options["metadata"])
+        ledger = Ledger(name, attrs, outputs, options["timeout"], self._shared, latest=latest)
         stream = AsyncStream(ledger, checked_frames(name, frames, Iterable, AsyncIterable))
         try:
-            async with aclosing(stream.results(self._run_stream)) as results:
+            async with aclosing(stream.results(method)) as results:
                 async for result in results:
                     yield result
         except grpc.RpcError as error:
@@ -129,11 +132,15 @@ class AsyncClient(BaseClient):
         self, method: Any, request: object, timeout: float | Default | None = Default.TIMEOUT
     ) -> Any:
         options, started = self._call_options(timeout), time.monotonic()
+        retries = None
         try:
-            try:
-                return await method(request, **options)
-            except grpc.RpcError as error:
-                return await method(request, **self._resend_options(error, options, started))
+            while True:
+                try:
+                    return await method(request, **options)
+                except grpc.RpcError as error:
+                    retries = retries or Retries(self._retries, options["timeout"], started)
+                    await asyncio.sleep(self._pause(retries, error))
+                options = self._call_options(retries.time_left())
         except grpc.RpcError as error:
             raise self._translate(error) from error
         except asyncio.CancelledError:

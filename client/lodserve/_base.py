@@ -2,9 +2,9 @@
 
 import enum
 import math
-import time
+import os
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -12,6 +12,8 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from lodserve import _channel
+from lodserve._credentials import TLS, Token, advice, as_tls, channel_credentials
+from lodserve._retries import Retries, code_of, trailer
 from lodserve._shared import SharedArrays
 from lodserve_proto import errors, oip
 from lodserve_proto.codec import SERVICE
@@ -38,14 +40,23 @@ class Default(enum.Enum):
 class BaseClient:
     _grpc: ClassVar[ModuleType]
 
-    def __init__(self, address: str | Sequence[str], *, timeout: float | None = 30.0) -> None:
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        *,
+        timeout: float | None = 30.0,
+        retries: int = 3,
+        tls: TLS | bool | None = None,
+        token: str | os.PathLike[str] | None = None,
+    ) -> None:
         addresses = _channel.as_addresses(address)
         self._address = ", ".join(addresses)
         self._timeout = _as_timeout(timeout)
         self._closed = False
-        self._channel = self._grpc.insecure_channel(
-            _channel.grpc_target(addresses), _channel.OPTIONS
-        )
+        self._retries = _as_retries(retries)
+        self._tls = as_tls(tls)
+        self._token = None if token is None else Token(token)
+        self._channel = self._connect(addresses)
         self._run = self._channel.unary_unary(f"/{SERVICE}/Run")
         self._run_stream = self._channel.stream_stream(f"/{SERVICE}/RunStream")
         self._list_targets = self._method(
@@ -63,6 +74,13 @@ class BaseClient:
         )
         self._shared = SharedArrays(addresses)
 
+    def _connect(self, addresses: Sequence[str]) -> Any:
+        target = _channel.grpc_target(addresses)
+        if self._tls is None:
+            return self._grpc.insecure_channel(target, _channel.OPTIONS)
+        options = [*_channel.OPTIONS, *_channel.name_options(addresses, self._tls.server_name)]
+        return self._grpc.secure_channel(target, channel_credentials(self._tls), options)
+
     def _method(self, path: str, response: Any) -> Any:
         return self._channel.unary_unary(
             f"/{path}",
@@ -73,49 +91,42 @@ class BaseClient:
     def _call_options(self, timeout: float | Default | None) -> dict[str, Any]:
         if self._closed:
             raise errors.CancelledError("the client is closed")
-        return {"timeout": self._timeout if timeout is Default.TIMEOUT else _as_timeout(timeout)}
+        return {
+            "timeout": self._timeout if timeout is Default.TIMEOUT else _as_timeout(timeout),
+            "metadata": self._token and self._token.metadata(),
+        }
 
-    def _resend_options(
-        self, error: grpc.RpcError, options: dict[str, Any], started: float
-    ) -> dict[str, Any]:
-        """The options for one more try; raises `error` if it deserves none.
-
-        gRPC gives up its retries at a reply's first byte, and a server may die before the last.
-        """
-        if self._closed or _code(error) not in _channel.RETRIED_CODES:
+    def _pause(self, retries: Retries, error: grpc.RpcError) -> float:
+        if self._closed:
             raise error
-        if options["timeout"] is None:
-            return options
-        return {**options, "timeout": options["timeout"] - (time.monotonic() - started)}
+        return retries.pause_after(error)
 
     def _translate(self, error: grpc.RpcError) -> errors.LodserveError:
-        trailers: Any = error.trailing_metadata() or ()
-        reason = next((value for key, value in trailers if key == errors.REASON_KEY), "")
-        code, details = _code(error), error.details() or ""
+        reason = trailer(error, errors.REASON_KEY)
+        code, details = code_of(error), error.details() or ""
         kind = ERRORS.get((code, reason)) or ERRORS.get((code, ""))
         if kind is None:
             return errors.InternalError(f"{self._address} answered {code}: {details}")
         if kind is errors.UnavailableError:
+            if check := advice(self._tls, details):
+                return kind(f"the handshake with {self._address} failed: {check} ({details})")
             return kind(f"no server is available at {self._address}: {details}")
         if kind is errors.TooLargeError and not reason:
             return kind(f"{details}; the server's --max-message-size sets the limit")
         return kind(details)
 
 
-def _code(error: grpc.RpcError) -> str:
-    code, details = error.code().name, error.details() or ""
-    # grpc.aio puts this in place of the real status when a stream ends during a write.
-    if code == "INTERNAL" and details == "Internal error from Core":
-        return errors.UnavailableError.code
-    # A proxy whose server dies ends the reply with no status, and gRPC makes one up.
-    if code in ("UNKNOWN", "INTERNAL") and details.startswith(("Stream removed", "Received RST")):
-        return errors.UnavailableError.code
-    return code
-
-
 def is_not_serving(error: errors.UnavailableError) -> bool:
     """gRPC sends no call, not even a health check, to a server that reports NOT_SERVING."""
     return "backend unhealthy" in str(error)
+
+
+def _as_retries(retries: object) -> int:
+    if not isinstance(retries, Integral) or int(retries) < 0:
+        raise errors.InvalidArgumentError(
+            f"retries = {shown(retries)}, but must be a whole number, 0 or more"
+        )
+    return int(retries)
 
 
 def _as_timeout(timeout: object) -> float | None:

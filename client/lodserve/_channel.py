@@ -86,6 +86,13 @@ def grpc_target(addresses: Sequence[str]) -> str:
     )
 
 
+def name_options(addresses: Sequence[str], server_name: str | None) -> list[tuple[str, str]]:
+    """The name that a certificate must have. gRPC checks one for all the servers of a channel."""
+    if not server_name and len(addresses) > 1:
+        server_name = _join(*_split(addresses[0]))
+    return [("grpc.default_authority", server_name)] if server_name else []
+
+
 def _split(address: str) -> tuple[str, int]:
     match = _HOST_AND_PORT.fullmatch(address.strip())
     if not match or not 0 < (port := int(match["port"] or DEFAULT_PORT)) < 65536:

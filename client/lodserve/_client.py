@@ -1,6 +1,7 @@
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
@@ -10,6 +11,7 @@ from numpy.typing import DTypeLike
 from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
 from lodserve._frames import FrameResult, Inputs, Ledger, checked_frames
 from lodserve._messages import Result, decode_reply, encode_request
+from lodserve._retries import Retries
 from lodserve._stream import Stream
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import LodserveError, UnavailableError
@@ -23,8 +25,10 @@ class Client(BaseClient):
         with Client("localhost:8001", timeout=5.0) as client:
             client.run("softmax", {"X": [[1.0, 2.0, 3.0]]})["Out"].data
 
-    `timeout` is each call's limit in seconds, or None for no limit. Every failure is a
-    LodserveError.
+    `timeout` is each call's limit in seconds, or None for no limit. Within it, a call that the
+    server refuses as busy is sent again up to `retries` times. `tls` is a TLS, or True for a
+    certificate from a public authority. `token` is a bearer token, or the Path of a file with one.
+    Every failure is a LodserveError.
     """
 
     _grpc: ClassVar[ModuleType] = grpc
@@ -62,11 +66,12 @@ class Client(BaseClient):
         frame that still waits when a newer one comes is dropped. `timeout` limits each frame, not
         the stream. `frames` is read on another thread.
         """
-        seconds = self._call_options(timeout)["timeout"]
-        ledger = Ledger(name, attrs, outputs, seconds, self._shared, latest=latest)
+        options = self._call_options(timeout)
+        method = partial(self._run_stream, metadata=options["metadata"])
+        ledger = Ledger(name, attrs, outputs, options["timeout"], self._shared, latest=latest)
         stream = Stream(ledger, iter(checked_frames(name, frames, Iterable)))
         try:
-            yield from stream.results(self._run_stream)
+            yield from stream.results(method)
         except grpc.RpcError as error:
             if error is ledger.source_error:
                 raise
@@ -134,10 +139,14 @@ class Client(BaseClient):
         self, method: Any, request: object, timeout: float | Default | None = Default.TIMEOUT
     ) -> Any:
         options, started = self._call_options(timeout), time.monotonic()
+        retries = None
         try:
-            try:
-                return method(request, **options)
-            except grpc.RpcError as error:
-                return method(request, **self._resend_options(error, options, started))
+            while True:
+                try:
+                    return method(request, **options)
+                except grpc.RpcError as error:
+                    retries = retries or Retries(self._retries, options["timeout"], started)
+                    time.sleep(self._pause(retries, error))
+                options = self._call_options(retries.time_left())
         except grpc.RpcError as error:
             raise self._translate(error) from error

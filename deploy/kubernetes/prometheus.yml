@@ -5,3 +5,6 @@ scrape_configs:
       - names: [lodserve.lodserve.svc.cluster.local]
         type: A
         port: 8002
+    # For the overlay with-tls:
+    # scheme: https
+    # tls_config: {ca_file: /secrets/ca.crt, server_name: lodserve}

@@ -10,6 +10,7 @@ from pathlib import Path
 from lodserve_kernels import isa
 from lodserve_kernels._native import WorkerStatus
 from lodserve_server import version
+from lodserve_server.access.policy import summary
 from lodserve_server.cores.plan import CorePlan, format_cpus
 from lodserve_server.settings import Settings
 
@@ -18,7 +19,8 @@ _EXAMPLE = "call sequence_softmax 'X=[1,2,3,1,1]' --lod 'X=[[0,3,5]]'"
 
 def banner(
     address: str,
-    metrics_address: str | None,
+    metrics_url: str | None,
+    health_address: str | None,
     plan: CorePlan,
     workers: Sequence[WorkerStatus],
     settings: Settings,
@@ -32,12 +34,24 @@ def banner(
         [
             f"lodserve {version()} is serving",
             f"  gRPC     {address}" + (f" and unix:{settings.unix}" if settings.unix else ""),
-            f"  metrics  {f'http://{metrics_address}/metrics' if metrics_address else 'off'}",
+            f"  metrics  {metrics_url or 'off'}",
+            *([f"  health   {health_address}"] if health_address else []),
+            f"  access   {summary(settings)}",
             f"  kernels  {isa.current()}",
             f"  workers  {len(workers)} on CPU {cpus}, {pinning}. {plan.reason}",
-            f"Try: {_command()} {_EXAMPLE}{option}",
+            f"Try: {_command()} {_EXAMPLE}{option}{_access_options(settings)}",
         ]
     )
+
+
+def _access_options(settings: Settings) -> str:
+    """Only the token's file is known here; the others are for the reader to fill in."""
+    words = ["--tls-ca", "CA.pem"] if settings.tls_cert else []
+    if settings.tls_client_ca:
+        words += ["--tls-cert", "CLIENT.pem", "--tls-key", "CLIENT.key"]
+    if settings.token_file:
+        words += ["--token-file", str(settings.token_file)]
+    return "".join(f" {shlex.quote(word)}" for word in words)
 
 
 def _command() -> str:

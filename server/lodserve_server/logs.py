@@ -35,9 +35,9 @@ def logging_to_stderr(log_format: str, level: str) -> Iterator[None]:
     logging.captureWarnings(True)
     # A handler that fails would report it to the redirected stderr, and so to itself.
     logging.raiseExceptions = False
-    if log_format == "json":
-        # gRPC's C core writes its own format straight to the file descriptor.
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # gRPC's C core writes its own format straight to the file descriptor, at any rate: by default,
+    # a line for each failed handshake.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE" if log_format == "json" else "ERROR")
     with redirect_stderr(_StrayOutput()):
         yield
 
@@ -110,7 +110,7 @@ def _word(text: str) -> str:
 
 
 class _StrayOutput(io.StringIO):
-    """Logs what libraries print, such as the HTTP server when a scraper hangs up."""
+    """Logs what libraries print."""
 
     def write(self, text: str) -> int:
         if text.strip():

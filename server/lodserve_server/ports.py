@@ -26,13 +26,20 @@ def listen_error(host: str, port: int, flag: str, cause: Exception) -> Unavailab
     return UnavailableError(f"cannot listen on {format_address(host, port)}: {reason}")
 
 
-def listen(server: grpc.aio.Server, host: str, port: int) -> int:
+def listen(
+    server: grpc.aio.Server,
+    host: str,
+    port: int,
+    flag: str,
+    tls: grpc.ServerCredentials | None = None,
+) -> int:
     """Returns the port."""
     try:
         _try_binding(host, port)
-        return server.add_insecure_port(format_address(host, port))
+        address = format_address(host, port)
+        return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except (OSError, UnicodeError, RuntimeError) as error:
-        raise listen_error(host, port, "--port", error) from None
+        raise listen_error(host, port, flag, error) from None
 
 
 @contextmanager

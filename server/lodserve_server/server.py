@@ -16,6 +16,8 @@ import uvloop
 from lodserve_kernels import isa
 from lodserve_kernels.pool import Pool
 from lodserve_server import version
+from lodserve_server.access.policy import load_access, summary
+from lodserve_server.access.tokens import Tokens
 from lodserve_server.banner import banner
 from lodserve_server.catalog import Catalog
 from lodserve_server.cores.keeper import CoreKeeper
@@ -34,11 +36,13 @@ from lodserve_server.pipelines.watcher import PipelineState, Watcher
 from lodserve_server.ports import format_address, listen, listen_unix
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.health import HealthService
+from lodserve_server.services.health_port import health_port
 from lodserve_server.services.inference import InferenceService
 from lodserve_server.services.oip.service import OipService
 from lodserve_server.services.options import grpc_options
 from lodserve_server.services.reflection import ReflectionService
 from lodserve_server.services.router import add_service
+from lodserve_server.services.rpc import Method
 from lodserve_server.services.traffic import Traffic
 from lodserve_server.settings import Settings
 
@@ -59,6 +63,7 @@ async def _serve(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, _begin_stop, stopping, settings.grace)
 
     async with AsyncExitStack() as stack:
+        certificates, tokens = stack.enter_context(load_access(settings))
         cores = stack.enter_context(closing(CoreKeeper(settings.cores, pin=not settings.no_pin)))
         pool = cores.pool
         path = RequestPath(settings, Catalog(), pool)
@@ -74,14 +79,22 @@ async def _serve(settings: Settings) -> None:
         rpcs = RpcCollector()
         inference = InferenceService(path, cores, pipelines, stopping)
         oip = OipService(path, pipelines, stopping, liveness)
-        server = _grpc_server(traffic, inference, oip, stopping, liveness, rpcs)
-        address = format_address(settings.host, listen(server, settings.host, settings.port))
+        health = HealthService([inference.name, oip.name], stopping, liveness).methods()
+        server = _grpc_server(traffic, inference, oip, health, rpcs, tokens)
+        tls = certificates.for_grpc() if certificates else None
+        port = listen(server, settings.host, settings.port, "--port", tls)
+        address = format_address(settings.host, port)
         if settings.unix:
             stack.enter_context(listen_unix(server, settings.unix))
         await server.start()
         stack.push_async_callback(server.stop, None)
 
-        metrics_address = None
+        health_address = None
+        if settings.health_port is not None:
+            probes = health_port(settings.host, settings.health_port, health["Check"], traffic)
+            health_address = await stack.enter_async_context(probes)
+
+        metrics_url = None
         if not settings.no_metrics:
             host = settings.metrics_host or settings.host
             collectors = [
@@ -91,16 +104,16 @@ async def _serve(settings: Settings) -> None:
                 TrafficCollector(traffic),
                 BoardCollector(pool.workers),
             ]
-            exporter = export_metrics(host, settings.metrics_port, collectors)
-            metrics_address = format_address(host, stack.enter_context(exporter))
+            https = certificates.for_https if certificates and settings.metrics_tls else None
+            exporter = export_metrics(host, settings.metrics_port, collectors, https)
+            metrics_url = stack.enter_context(exporter)
 
         gc.freeze()  # Full collections would otherwise walk every imported module, mid-call.
+        addresses = address, metrics_url, health_address
         if settings.log_format == "json":
-            _log_start(address, metrics_address, cores.plan, pool, settings)
+            _log_start(*addresses, cores.plan, pool, settings)
         else:
-            print(
-                banner(address, metrics_address, cores.plan, pool.workers(), settings), flush=True
-            )
+            print(banner(*addresses, cores.plan, pool.workers(), settings), flush=True)
         await stopping.wait()
         log.info("stopping", extra=fields(in_flight=path.admission.in_flight))
         await _stop(server, traffic, settings.grace)
@@ -150,13 +163,20 @@ async def _load_pipelines(
 
 
 def _log_start(
-    address: str, metrics_address: str | None, core_plan: CorePlan, pool: Pool, settings: Settings
+    address: str,
+    metrics_url: str | None,
+    health_address: str | None,
+    core_plan: CorePlan,
+    pool: Pool,
+    settings: Settings,
 ) -> None:
     facts = fields(
         version=version(),
         address=address,
         unix=settings.unix and str(settings.unix),
-        metrics_url=metrics_address and f"http://{metrics_address}/metrics",
+        metrics_url=metrics_url,
+        health_address=health_address,
+        access=summary(settings),
         isa=isa.current(),
         workers=[{"name": w.name, "cpu": w.cpu, "pinned": w.pinned} for w in pool.workers()],
         core_plan=core_plan.reason,
@@ -171,13 +191,15 @@ def _grpc_server(
     traffic: Traffic,
     inference: InferenceService,
     oip: OipService,
-    stopping: asyncio.Event,
-    liveness: Liveness,
+    health: Mapping[str, Method],
     rpcs: RpcCollector,
+    tokens: Tokens | None,
 ) -> grpc.aio.Server:
     server = grpc.aio.server(options=grpc_options(traffic.path.settings))
-    health = HealthService([inference.name, oip.name], stopping, liveness)
-    reflection = ReflectionService([inference.name, health.name], {oip.name: oip.declaration})
-    for service in (inference, oip, health, reflection):
-        add_service(server, service.name, service.methods(), rpcs, traffic)
+    reflection = ReflectionService(
+        [inference.name, HealthService.name], {oip.name: oip.declaration}
+    )
+    for service in (inference, oip, reflection):
+        add_service(server, service.name, service.methods(), rpcs, traffic, tokens)
+    add_service(server, HealthService.name, health, rpcs, traffic, tokens)
     return server

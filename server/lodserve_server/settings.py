@@ -40,6 +40,7 @@ def _bare_host(text: str) -> str:
 
 _HOST: dict[str, Any] = {"type": _bare_host, "metavar": "HOST"}
 _PORT: dict[str, Any] = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
+_FILE: dict[str, Any] = {"type": Path, "metavar": "FILE"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,20 @@ class Settings:
     metrics_host: str | None = _setting(None, "The address for metrics, if not --host.", **_HOST)
     metrics_port: int = _setting(8002, "The port of /metrics; 0 picks a free one.", **_PORT)
     no_metrics: bool = _setting(False, "Do not open the metrics port.", is_flag=True)
+    health_port: int | None = _setting(
+        None, "A port for probes: health checks alone, and never TLS.", **_PORT
+    )
+    tls_cert: Path | None = _setting(  # noqa: RUF009
+        None, "The server's certificate chain, which turns on TLS.", **_FILE
+    )
+    tls_key: Path | None = _setting(None, "Its private key.", **_FILE)  # noqa: RUF009
+    tls_client_ca: Path | None = _setting(  # noqa: RUF009
+        None, "Accept only clients with a certificate from these authorities.", **_FILE
+    )
+    token_file: Path | None = _setting(  # noqa: RUF009
+        None, "Accept only calls with one of these tokens, one on each line.", **_FILE
+    )
+    metrics_tls: bool = _setting(False, "Serve /metrics over TLS too.", is_flag=True)
     cores: str = _setting(
         "auto", "auto, big, little, all, or a list such as 0-3,6.", metavar="CORES"
     )

@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import inspect
 import socket
 
@@ -8,7 +7,7 @@ import pytest
 
 import lodserve
 from lodserve import AsyncClient, Client, Tensor
-from support.server import Server, wait_until
+from support.server import wait_until
 from support.slow import slow_call
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4) / 4
@@ -173,17 +172,3 @@ def test_closing_fails_a_call_but_cancels_no_task(server, client, cancel, error)
 
     asyncio.run(main())
     wait_until(lambda: not client.status().in_flight)
-
-
-def test_a_client_outlives_a_restart():
-    def answers():
-        with contextlib.suppress(lodserve.UnavailableError):
-            return old.health()
-
-    with Server() as first, Client(first.address) as old:
-        assert answers()
-        first.stop()
-        assert not answers()
-        with Server("--port", first.address.rpartition(":")[2]), Client(first.address) as new:
-            assert new.health()
-            wait_until(answers)

@@ -1,7 +1,7 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import grpc
 import pytest
@@ -10,6 +10,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 import lodserve
 from lodserve import AsyncClient, Client
 from lodserve_proto.codec import SERVICE
+from lodserve_proto.errors import REASON_KEY
 from support.fleet import LARGE, kill_one_and_restart_another, three_servers
 from support.server import Server, wait_until
 from support.slow import slow_call
@@ -19,12 +20,12 @@ from support.slow import slow_call
 def call(request):
     """Calls one method of a new client."""
 
-    def call_sync(address, method, *args, **options):
-        with Client(address) as client:
+    def call_sync(address, method, *args, retries=3, **options):
+        with Client(address, retries=retries) as client:
             return getattr(client, method)(*args, **options)
 
-    async def call_async(address, method, *args, **options):
-        async with AsyncClient(address) as client:
+    async def call_async(address, method, *args, retries=3, **options):
+        async with AsyncClient(address, retries=retries) as client:
             return await getattr(client, method)(*args, **options)
 
     if request.param == "Client":
@@ -62,6 +63,14 @@ def fail(code):
     return lambda context: context.abort(grpc.StatusCode[code], "scripted")
 
 
+def busy(pushback="1", reason="overloaded"):
+    def refuse(context):
+        context.set_trailing_metadata([(REASON_KEY, reason), ("grpc-retry-pushback-ms", pushback)])
+        context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "scripted")
+
+    return refuse
+
+
 def break_off_the_reply(context):
     context.send_initial_metadata(())
     time.sleep(0.3)
@@ -95,9 +104,75 @@ def test_retries_end(call):
     assert len(seen) == 6
 
 
-def test_a_call_that_is_too_large_is_sent_once(call):
+def test_a_busy_server_is_asked_again_after_its_pushback(call):
+    with scripted(busy("300"), busy()) as (address, seen):
+        call(address, "run", "softmax", {}, timeout=9)
+    assert len(seen) == 3
+    assert seen[1] < 8.8  # gRPC rounds timeouts up a little.
+
+
+@pytest.mark.parametrize(
+    ("pushback", "options", "sent"),
+    [
+        ("1", {}, 4),
+        ("1", {"retries": 0}, 1),
+        ("-1", {}, 1),
+        ("60000", {"timeout": None}, 1),
+        ("9000", {"timeout": 8}, 1),
+    ],
+)
+def test_retries_of_a_busy_server_end(call, pushback, options, sent):
     with (
-        scripted(fail("RESOURCE_EXHAUSTED")) as (address, seen),
+        scripted(*[busy(pushback)] * 9) as (address, seen),
+        pytest.raises(lodserve.OverloadedError),
+    ):
+        call(address, "run", "softmax", {}, **options)
+    assert len(seen) == sent
+
+
+def test_a_server_that_refuses_before_its_health_changes_fails_no_call(server):
+    with (
+        scripted(*[fail("UNAVAILABLE")] * 1000) as (address, seen),
+        Client([address, server.address]) as client,
+    ):
+        wait_until(lambda: answers(client))
+        while len(seen) < 20:
+            assert client.run("softmax", {"X": [1]})["Out"].data == 1
+
+
+def answers(client):
+    with suppress(lodserve.UnavailableError):
+        return client.run("softmax", {"X": [1]})
+
+
+def test_both_clients_recover_after_a_restart():
+    async def answers_async(client):
+        with suppress(lodserve.UnavailableError):
+            (result,) = [each async for each in client.stream("softmax", [{"X": [1]}])]
+            return result
+
+    async def connect(address):
+        return AsyncClient(address)
+
+    with Server() as first, Client(first.address) as client, asyncio.Runner() as loop:
+        other = loop.run(connect(first.address))
+        tries = [lambda: answers(client), lambda: loop.run(answers_async(other))]
+        assert all(attempt() for attempt in tries)
+        first.process.kill()
+        first.process.wait()
+        assert not any(attempt() for attempt in tries)
+        with Server("--port", first.address.rpartition(":")[2]), Client(first.address) as new:
+            assert new.health()  # At once: it inherits no failed connection.
+            for attempt in tries:
+                assert wait_until(attempt)["Out"].data == 1
+            assert loop.run(other.health())
+        loop.run(other.close())
+
+
+@pytest.mark.parametrize("refusal", [fail("RESOURCE_EXHAUSTED"), busy(reason="too-large")])
+def test_a_call_that_is_too_large_is_sent_once(call, refusal):
+    with (
+        scripted(refusal) as (address, seen),
         pytest.raises(lodserve.TooLargeError),
     ):
         call(address, "run", "softmax", {})

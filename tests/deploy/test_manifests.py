@@ -37,6 +37,7 @@ def accepts_but_not_with_typo(validate, file, word, typo):
     [
         ("base", "daemonset.yaml", "readinessProbe", "readynessProbe"),
         ("with-pipelines", "kustomization.yaml", "patches", "pathces"),
+        ("with-tls", "daemonset.yaml", "defaultMode", "defualtMode"),
     ],
 )
 def test_kubernetes(deploy, folder, file, word, typo):
@@ -49,8 +50,9 @@ def test_kubernetes(deploy, folder, file, word, typo):
     accepts_but_not_with_typo(validate, folder / file, word, typo)
 
 
-def test_the_scrape_configuration(deploy):
-    file = deploy / "kubernetes/prometheus.yml"
+@pytest.mark.parametrize("name", ["kubernetes/prometheus.yml", "prometheus/prometheus-tls.yml"])
+def test_the_scrape_configuration(deploy, name):
+    file = deploy / name
     accepts_but_not_with_typo(
         lambda: run("promtool", "check", "config", file), file, "job_name", "job_nmae"
     )
@@ -63,15 +65,30 @@ def test_compose(deploy):
     )
 
 
-def test_systemd(deploy):
+def test_compose_with_tls(deploy):
+    file = deploy / "compose.tls.yaml"
+    command = ["docker-compose", "-f", deploy / "compose.yaml", "-f", file, "config", "--quiet"]
+    accepts_but_not_with_typo(lambda: run(*command), file, "environment", "enviroment")
+
+
+@pytest.mark.parametrize(
+    ("file", "word", "typo"),
+    [
+        ("lodserve.service", "ProtectHome", "ProtectHoem"),
+        ("lodserve.service.d/tls.conf", "LoadCredential", "LoadCredentail"),
+    ],
+)
+def test_systemd(deploy, file, word, typo):
     unit = deploy / "systemd/lodserve.service"
+    (drop_ins := unit.with_suffix(".service.d")).mkdir()
+    shutil.copy(unit.with_name("tls.conf"), drop_ins)
     # It also checks that the program exists.
     unit.write_text(unit.read_text().replace("/opt/lodserve", sys.prefix))
     accepts_but_not_with_typo(
         lambda: run("systemd-analyze", "verify", "--recursive-errors=no", unit),
-        unit,
-        "ProtectHome",
-        "ProtectHoem",
+        unit.parent / file,
+        word,
+        typo,
     )
 
 

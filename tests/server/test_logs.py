@@ -1,11 +1,8 @@
 import json
 import logging
 import re
-import socket
-import struct
 import subprocess
 import sys
-from urllib.parse import urlsplit
 
 import grpc
 import pytest
@@ -14,12 +11,16 @@ import lodserve
 from lodserve_proto.v1.inference_pb2 import RunRequest
 from lodserve_server.call_log import request_id
 from lodserve_server.logs import BURST_LINES, SECONDS_PER_LINE, FloodFilter
-from support.server import LODSERVE, Server, wait_until
+from support.server import LODSERVE, Server
 
 WITH_A_BUG = """
+import sys
 from lodserve_server.catalog import Catalog
-find = Catalog.find
-Catalog.find = lambda self, name: 1 / 0 if name == "bug" else find(self, name)
+def find(self, name, find=Catalog.find):
+    if name == "chatty":
+        print("a library's\\nremark", file=sys.stderr)
+    return 1 / 0 if name == "bug" else find(self, name)
+Catalog.find = find
 import lodserve_server.__main__
 """
 BUGGY = [sys.executable, "-c", WITH_A_BUG]
@@ -81,18 +82,14 @@ def test_with_json_every_line_is_json():
         with lodserve.Client(server.address) as client:
             client.run("softmax", {"X": [1.0]})
         assert fail(server, "bug", "cam-2").endswith("(request id cam-2)")
-        # A scraper that resets its connection makes the HTTP server print a traceback.
-        with socket.create_connection(("127.0.0.1", urlsplit(server.metrics_url).port)) as scraper:
-            scraper.sendall(b"GET /met")
-            scraper.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        wait_until(lambda: "ConnectionResetError" in server.output())
+        fail(server, "chatty")
         assert server.stop() == 0
         start, success, failure, *rest = map(json.loads, server.output().splitlines())
     assert start["workers"][0]["name"] == "lodserve-w0"
     assert (success["level"], success["target"], success["code"]) == ("debug", "softmax", "OK")
     assert (failure["request_id"], failure["code"]) == ("cam-2", "INTERNAL")
     assert "ZeroDivisionError" in failure["traceback"]
-    assert "stopping" in [event["message"] for event in rest]
+    assert {"stopping", "a library's\nremark"} <= {event["message"] for event in rest}
 
 
 def test_with_json_a_failed_start_is_json():

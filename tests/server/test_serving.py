@@ -52,7 +52,7 @@ def test_the_worker_alone_is_named_and_pinned(small):
 
 
 def test_a_full_queue_refuses_and_abandoned_work_frees_it(small):
-    with Client(small.address) as observer, ThreadPoolExecutor() as threads:
+    with Client(small.address, retries=0) as observer, ThreadPoolExecutor() as threads:
         with Client(small.address) as caller:
             abandoned = [threads.submit(caller.run, *slow_call()) for _ in range(2)]
             wait_until(lambda: observer.status().in_flight == 2)
@@ -176,7 +176,7 @@ def test_a_port_taken_on_any_address_of_a_name_is_refused(monkeypatch):
         ]
         monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **options: found)
         with pytest.raises(lodserve.UnavailableError, match="already in use"):
-            listen(None, "localhost", port)
+            listen(None, "localhost", port, "--port")
 
 
 def test_an_ipv6_host_may_be_in_brackets():

@@ -28,6 +28,8 @@ def wait_until(condition):
 
 
 class Server:
+    https = None  # The ssl.SSLContext for scrapes, under --metrics-tls.
+
     def __init__(self, *flags, env=None, command=LODSERVE):
         self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -46,8 +48,8 @@ class Server:
             facts = json.loads(event)
             self.address, self.metrics_url = facts["address"], facts["metrics_url"]
         else:
-            self.address = re.search(r"gRPC +(\S+)", self.output())[1]
-            self.metrics_url = re.search(r"metrics +(\S+)", self.output())[1]
+            self.address = re.search(r"^  gRPC +(\S+)", self.output(), re.M)[1]
+            self.metrics_url = re.search(r"^  metrics +(\S+)", self.output(), re.M)[1]
 
     def output(self):
         """All that it has printed and logged."""
@@ -55,7 +57,9 @@ class Server:
             return file.read()
 
     def scrape(self):
-        with urllib.request.urlopen(self.metrics_url, timeout=PATIENCE_SECONDS) as response:
+        with urllib.request.urlopen(
+            self.metrics_url, timeout=PATIENCE_SECONDS, context=self.https
+        ) as response:
             return response.read().decode()
 
     def metric(self, name, **labels):

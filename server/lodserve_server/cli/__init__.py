@@ -21,6 +21,8 @@ class _LazyGroup(click.Group):
             return None
         # Before NumPy loads: its BLAS would start a spinning thread per CPU, outside the plan.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        if cmd_name != "serve":  # gRPC would print each failed handshake above our one line.
+            os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         module = importlib.import_module(f"{__name__}.{cmd_name}")
         command: click.Command = getattr(module, cmd_name)
         return command

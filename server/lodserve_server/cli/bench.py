@@ -15,7 +15,7 @@ from lodserve_server.checkup.timing import time_kernel
 from lodserve_server.checkup.workloads import WORKLOADS
 from lodserve_server.cli.activity import PERCENTILES
 from lodserve_server.cli.call_arguments import attr_option, lod_option, read_attrs, read_inputs
-from lodserve_server.cli.connection import connected, json_option, timeout_option
+from lodserve_server.cli.connection import access_options, connected, json_option, timeout_option
 from lodserve_server.cli.terminal import (
     as_plain,
     duration,
@@ -58,6 +58,7 @@ _Workload = tuple[str, str, Callable[[], Case]]
     metavar="N",
     help=f"Calls in flight to the server; {_CONCURRENCY} unless given.",
 )
+@access_options
 @timeout_option
 @json_option
 def bench(
@@ -99,7 +100,7 @@ def bench(
             workloads = [row for name in WORKLOADS for row in _built_in(name)]
         report = _time_kernels(workloads, cores, seconds or _KERNEL_SECONDS)
     else:
-        with connected(address, timeout) as client:
+        with connected(address, timeout, retries=0) as client:
             declaration = client.describe(target or "softmax")
             name, workload, build = _workloads(declaration, words, lods, attrs)[0]
             state, span = client.status(), seconds or _SERVER_SECONDS

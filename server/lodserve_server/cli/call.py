@@ -11,7 +11,13 @@ from lodserve_server.cli.call_arguments import (
     read_attrs,
     read_inputs,
 )
-from lodserve_server.cli.connection import address_option, connected, json_option, timeout_option
+from lodserve_server.cli.connection import (
+    access_options,
+    address_option,
+    connected,
+    json_option,
+    timeout_option,
+)
 from lodserve_server.cli.tensor_text import heading, value_lines
 from lodserve_server.cli.terminal import print_json, print_lines
 
@@ -36,6 +42,7 @@ from lodserve_server.cli.terminal import print_json, print_lines
     help="Save the image with a detector's boxes, as .png, .jpg or .webp.",
 )
 @address_option
+@access_options
 @timeout_option
 @json_option
 def call(

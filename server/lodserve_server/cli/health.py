@@ -4,6 +4,7 @@ import click
 
 from lodserve_server.cli.connection import (
     DEFAULT_ADDRESS,
+    access_options,
     address_option,
     connected,
     json_option,
@@ -14,6 +15,7 @@ from lodserve_server.cli.terminal import print_json, print_lines
 
 @click.command()
 @address_option
+@access_options
 @timeout_option
 @json_option
 def health(address: str | None, timeout: float, as_json: bool) -> None:

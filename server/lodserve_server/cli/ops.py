@@ -8,7 +8,7 @@ from lodserve_kernels.registry import OPERATORS, find_operator
 from lodserve_proto.dtypes import NUMERIC
 from lodserve_proto.tensor import Tensor, as_tensors
 from lodserve_proto.v1.target_pb2 import Target
-from lodserve_server.cli.connection import connected, json_option, timeout_option
+from lodserve_server.cli.connection import access_options, connected, json_option, timeout_option
 from lodserve_server.cli.json_tensors import to_json
 from lodserve_server.cli.terminal import as_plain, print_json, print_lines, print_table
 from lodserve_server.describe import describe
@@ -23,6 +23,7 @@ from lodserve_server.describe import describe
     metavar="HOST:PORT",
     help="Ask this server, which also knows its pipelines.",
 )
+@access_options
 @timeout_option
 @json_option
 def ops(name: str | None, address: str | None, timeout: float, as_json: bool) -> None:

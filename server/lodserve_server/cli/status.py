@@ -6,6 +6,7 @@ import click
 from lodserve_proto.v1.inference_pb2 import PipelineStatus, TargetStats, Worker
 from lodserve_server.cli.activity import PERCENTILES, percentile_cells, percentiles
 from lodserve_server.cli.connection import (
+    access_options,
     address_option,
     checked_seconds,
     connected,
@@ -32,6 +33,7 @@ _WATCH_TIMEOUT = 5.0
     "--count", type=click.IntRange(1, 10**9), metavar="N", help="Watch, and stop after N views."
 )
 @address_option
+@access_options
 @timeout_option
 @json_option
 def status(

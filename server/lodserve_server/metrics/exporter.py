@@ -1,27 +1,34 @@
 """The HTTP server of /metrics."""
 
-from collections.abc import Iterable, Iterator
+import ssl
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.registry import Collector
 
-from lodserve_server.ports import listen_error
+from lodserve_server.metrics.http import HttpServer
+from lodserve_server.ports import format_address, listen_error
 
 
 @contextmanager
-def export_metrics(host: str, port: int, collectors: Iterable[Collector]) -> Iterator[int]:
-    """Serves on threads of its own, so that scrapes never wait for calls. Yields the port."""
+def export_metrics(
+    host: str, port: int, collectors: Iterable[Collector], tls: Callable[[], ssl.SSLContext] | None
+) -> Iterator[str]:
+    """Serves on threads of its own, so that scrapes never wait for calls. Yields the URL."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     for collector in collectors:
         registry.register(collector)
     try:
-        server, _ = start_http_server(port, host, registry)
+        server = HttpServer(host, port, tls)
     except (OSError, UnicodeError) as error:
         raise listen_error(host, port, "--metrics-port", error) from None
+    server.set_app(make_wsgi_app(registry))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
-        yield server.server_port
+        yield f"{'https' if tls else 'http'}://{format_address(host, server.server_port)}/metrics"
     finally:
         server.shutdown()
         server.server_close()

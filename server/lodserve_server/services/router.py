@@ -1,27 +1,52 @@
-"""How a call finds its method."""
+"""How a call finds its method, or is refused for its token."""
 
+import logging
 from collections.abc import Mapping
 
 import grpc
 
+from lodserve_proto.errors import UnauthenticatedError
+from lodserve_server.access.tokens import Tokens
+from lodserve_server.logs import fields
 from lodserve_server.metrics.rpcs import RpcCollector
+from lodserve_server.services.health import HealthService
 from lodserve_server.services.rpc import Handler, Method
 from lodserve_server.services.traffic import Traffic
+from lodserve_server.services.wire import Context
+
+log = logging.getLogger(__name__)
 
 
 class _Router(grpc.GenericRpcHandler):
     """gRPC asks it as soon as headers arrive, so it also sees calls that reach no handler."""
 
-    def __init__(self, methods: Mapping[str, Method], traffic: Traffic) -> None:
+    def __init__(
+        self, methods: Mapping[str, Method], traffic: Traffic, tokens: Tokens | None
+    ) -> None:
         self._routes = {path: (m.handler(traffic), m.counts) for path, m in methods.items()}
+        self._tokens = tokens
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> "Handler | None":
-        route = self._routes.get(handler_call_details.method)
+        call = handler_call_details
+        route = self._routes.get(call.method)
         if route is None:
             return None
         handler, counts = route
         counts.started += 1
+        if self._tokens and (why := self._tokens.objection(call.invocation_metadata)):
+            counts.count_end(UnauthenticatedError.code)
+            return _refusal(call.method, why)
         return handler
+
+
+def _refusal(path: str, why: str) -> Handler:
+    """A stream's handler, whatever the method: gRPC reads no message before it calls one."""
+
+    async def refuse(requests: object, context: Context) -> None:
+        log.warning("call refused", extra=fields(method=path, peer=context.peer(), error=why))
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, why)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 def add_service(
@@ -30,7 +55,9 @@ def add_service(
     methods: Mapping[str, Method],
     collector: RpcCollector,
     traffic: Traffic,
+    tokens: Tokens | None,
 ) -> None:
     collector.methods |= {(name, key): method.counts for key, method in methods.items()}
     paths = {f"/{name}/{key}": method for key, method in methods.items()}
-    server.add_generic_rpc_handlers([_Router(paths, traffic)])
+    is_open = name == HealthService.name
+    server.add_generic_rpc_handlers([_Router(paths, traffic, None if is_open else tokens)])

@@ -1,0 +1,1 @@
+"""Who may call: TLS, client certificates and tokens."""

@@ -1,0 +1,49 @@
+"""The server's certificate, and the authorities whose clients it accepts."""
+
+import ssl
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+
+from lodserve_proto.credentials import load_key, read_certificates
+from lodserve_server.access.rotation import Rotating
+
+
+class _Loaded(NamedTuple):
+    for_grpc: grpc.ServerCertificateConfiguration
+    for_https: ssl.SSLContext
+
+
+class Certificates(Rotating[_Loaded]):
+    def __init__(self, certificate: Path, key: Path, client_ca: Path | None) -> None:
+        self._is_mutual = client_ca is not None
+        files = [certificate, key, *([client_ca] if client_ca else [])]
+        super().__init__("certificates", files, lambda: _load(certificate, key, client_ca))
+
+    def for_https(self) -> ssl.SSLContext:
+        return self.value.for_https
+
+    def for_grpc(self) -> grpc.ServerCredentials:
+        given = self.value.for_grpc
+
+        def before_handshake() -> grpc.ServerCertificateConfiguration | None:
+            nonlocal given
+            before, given = given, self.value.for_grpc
+            return None if given is before else given
+
+        return grpc.dynamic_ssl_server_credentials(
+            given,
+            before_handshake,  # type: ignore[arg-type]  # None keeps the last one.
+            require_client_authentication=self._is_mutual,
+        )
+
+
+def _load(certificate: Path, key: Path, client_ca: Path | None) -> _Loaded:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    chain = read_certificates("--tls-cert", certificate)
+    private_key = load_key(context, "--tls-key", key, certificate)
+    roots = read_certificates("--tls-client-ca", client_ca) if client_ca else None
+    return _Loaded(
+        grpc.ssl_server_certificate_configuration([(private_key, chain)], roots), context
+    )
