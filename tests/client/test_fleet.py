@@ -189,7 +189,9 @@ def test_a_server_that_is_not_serving_gets_no_call(call, server):
     assert not seen
 
 
-def test_a_stopping_server_is_not_healthy():
+def test_a_stopping_server_is_not_healthy_and_fails_no_call_of_a_fleet(server):
+    steady = server.address
+
     def healthy():
         try:
             return client.health()
@@ -199,6 +201,10 @@ def test_a_stopping_server_is_not_healthy():
     with Server() as server, ThreadPoolExecutor() as threads, Client(server.address) as client:
         running = threads.submit(client.run, *slow_call())
         wait_until(lambda: client.status().in_flight)
-        server.process.terminate()
-        wait_until(lambda: not healthy())
+        with Client([server.address, steady]) as fleet:
+            wait_until(lambda: fleet.status().in_flight)
+            server.process.terminate()
+            wait_until(lambda: fleet.run("softmax", {"X": [1]}) and not healthy())
+            for _ in range(10):
+                assert fleet.run("softmax", {"X": [1]})["Out"].data == 1
         assert not running.done()

@@ -27,7 +27,7 @@ def floats(size):
 def test_bytes_in_flight_tell_too_large_from_busy():
     with (
         Server("--max-in-flight-size", "5MiB", "--client-timeout", 600) as server,
-        Client(server.address) as client,
+        Client(server.address, retries=0) as client,
     ):
         with pytest.raises(lodserve.TooLargeError, match="--max-in-flight-size is 5"):
             client.run("softmax", floats(3 * MIB))

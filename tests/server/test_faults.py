@@ -114,7 +114,7 @@ def server(root):
 
 @pytest.fixture(scope="module")
 def client(server):
-    with Client(server.address) as connected:
+    with Client(server.address, retries=0) as connected:
         yield connected
 
 
@@ -184,7 +184,7 @@ def test_a_failed_allocation_in_a_pipeline_fails_that_call_alone(server, client,
 def test_a_failed_allocation_in_an_operator_fails_that_call_alone(height):
     """For each byte of this output, the kernel takes a further eight for a table of rows."""
     x, attrs = {"X": np.ones((1, 1, 1, 1), np.uint8)}, {"out_w": 1}
-    with Server() as server, Client(server.address) as client:
+    with Server() as server, Client(server.address, retries=0) as client:
         client.run("nearest_interp", x, attrs | {"out_h": 1})
         with spare_memory(server, 40 * MIB):
             with pytest.raises(lodserve.OverloadedError, match=r"the server is out of memory$"):
@@ -247,7 +247,7 @@ def test_a_stuck_worker_fails_the_checks_until_it_comes_back(tmp_path, watchdog)
     with (
         ThreadPoolExecutor() as threads,
         Server("--pipelines", tmp_path, "--stuck-after", 0.2, env=systemd) as server,
-        Client(server.address) as client,
+        Client(server.address, retries=0) as client,
         grpc.insecure_channel(server.address) as channel,
     ):
         health = HealthStub(channel)

@@ -44,7 +44,7 @@ def impatient():
 def test_stalled_uploads_and_idle_streams_leave_the_server_free():
     with (
         Server("--max-streams", 200, "--max-queue", 0, "--client-timeout", 600) as server,
-        Client(server.address) as client,
+        Client(server.address, retries=0) as client,
     ):
         with RawConnection(server.address) as raw:
             for _ in range(200):
@@ -98,7 +98,7 @@ def test_a_reply_that_is_never_read_is_given_up(impatient, path):
 
 def test_unfinished_uploads_cannot_fill_the_memory():
     flags = ("--max-in-flight-size", "64MiB", "--client-timeout", 600)
-    with Server(*flags) as server, Client(server.address) as client:
+    with Server(*flags) as server, Client(server.address, retries=0) as client:
         before = peak_resident(server.process.pid)
         with RawConnection(server.address) as raw:
             for stream in [raw.open(RUN) for _ in range(40)]:
