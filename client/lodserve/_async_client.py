@@ -20,7 +20,7 @@ from lodserve._async_stream import AsyncStream
 from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
 from lodserve._frames import FrameResult, Inputs, Ledger, checked_frames
 from lodserve._messages import Result, decode_reply, encode_request
-from lodserve._retries import Retries
+from lodserve._retries import Retries, has_lost_its_status
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import CancelledError, LodserveError, UnavailableError
 from lodserve_proto.tensor import Input
@@ -73,6 +73,8 @@ class AsyncClient(BaseClient):
         except grpc.RpcError as error:
             if error is ledger.source_error:
                 raise
+            if has_lost_its_status(error):
+                await self.status()  # Meets the same refusal of a token, or failed handshake.
             raise self._translate(error) from error
         except asyncio.CancelledError:
             self._raise_if_closed()

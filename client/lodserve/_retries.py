@@ -58,10 +58,14 @@ def trailer(error: grpc.RpcError, name: str) -> str:
     return next((value for key, value in trailers if key == name), "")
 
 
+def has_lost_its_status(error: grpc.RpcError) -> bool:
+    """grpc.aio puts this in place of the real status when a stream ends during a write."""
+    return error.code().name == "INTERNAL" and error.details() == "Internal error from Core"
+
+
 def code_of(error: grpc.RpcError) -> str:
     code, details = error.code().name, error.details() or ""
-    # grpc.aio puts this in place of the real status when a stream ends during a write.
-    if code == "INTERNAL" and details == "Internal error from Core":
+    if has_lost_its_status(error):
         return UnavailableError.code
     # A proxy whose server dies ends the reply with no status, and gRPC makes one up.
     if code in ("UNKNOWN", "INTERNAL") and details.startswith(("Stream removed", "Received RST")):

@@ -150,6 +150,16 @@ def test_both_clients_send_their_token_on_calls_and_streams(site):
             assert "s3cret" not in f"{refusal.value!r} {refusal.value.__cause__!r}"
 
 
+def test_a_stream_refused_in_the_middle_of_a_write_says_why(site):
+    async def use():
+        async with AsyncClient(site.address, tls=site.tls) as client:
+            for _ in range(20):
+                with pytest.raises(lodserve.UnauthenticatedError):
+                    await anext(client.stream("crop", [{"X": bytes(1 << 20)}] * 4))
+
+    asyncio.run(use())
+
+
 @pytest.mark.parametrize(
     ("tls", "advice"),
     [
