@@ -91,7 +91,7 @@ def _fields(message: bytes, span: slice) -> Iterator[tuple[int, slice, slice | N
             size, end = _read_varint(message, end)
             content = slice(end, end := end + size)
         elif tag & 7 == _VARINT:
-            _, end = _read_varint(message, end)
+            _, end = _read_varint(message, end, longest=10)
         elif tag & 7 in (_FIXED64, _FIXED32):
             end += 8 if tag & 7 == _FIXED64 else 4
         else:
@@ -102,9 +102,10 @@ def _fields(message: bytes, span: slice) -> Iterator[tuple[int, slice, slice | N
     raise _UnusualMessageError
 
 
-def _read_varint(message: bytes, position: int) -> tuple[int, int]:
+def _read_varint(message: bytes, position: int, longest: int = 5) -> tuple[int, int]:
+    """Protobuf refuses a tag or a size of more than five bytes."""
     value = 0
-    for index, byte in enumerate(message[position : position + 10]):
+    for index, byte in enumerate(message[position : position + longest]):
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return value, position + index + 1

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lodserve import InvalidArgumentError, Tensor
 from lodserve._messages import encode_request
-from lodserve_proto import codec
+from lodserve_proto import codec, wire
 from lodserve_proto.dtypes import NUMERIC
 from lodserve_proto.payload import from_raw
 from lodserve_proto.v1.inference_pb2 import RunRequest
@@ -83,3 +83,11 @@ def test_an_attribute_keeps_its_type(value):
 def test_broken_text_is_refused(raw, message):
     with pytest.raises(InvalidArgumentError, match=message):
         from_raw(raw, "string", (1,))
+
+
+@pytest.mark.parametrize(
+    "field", [b"\xaa\x80\x80\x80\x80\x00\x00", b"\x2a\x80\x80\x80\x80\x80\x00"]
+)
+def test_an_overlong_tag_or_size_is_left_to_protobuf(field):
+    assert wire.detach_field(b"\x2a\x00", 5) == (b"", [slice(2, 2)])
+    assert wire.detach_field(field, 5) == (field, [])

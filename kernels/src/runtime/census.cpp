@@ -96,19 +96,22 @@ int Census::walk(std::string_view message, int type, Counts& totals) const {
 }
 
 std::optional<std::string> pick_fields(std::string_view message, uint16_t numbers, int64_t most) {
-  std::array<std::string_view, Census::kNumbers> last;
+  // By wire type too: to protobuf, a field of the wrong one is unknown, and replaces nothing.
+  std::array<std::array<std::string_view, kFixed32 + 1>, Census::kNumbers> last;
   int64_t groups = 0;
   for (Field field; !message.empty() && most > 0; --most) {
     if (!read_field(message, field)) return std::nullopt;
     if (field.wire_type == kGroupStart || field.wire_type == kGroupEnd) {
       groups += field.wire_type == kGroupStart ? 1 : -1;
     } else if (groups == 0 && field.number < last.size() && numbers >> field.number & 1) {
-      last[field.number] = field.whole;
+      last[field.number][field.wire_type] = field.whole;
     }
   }
   if (groups != 0) return std::nullopt;
   std::string picked;
-  for (const std::string_view field : last) picked += field;
+  for (size_t number = 0; numbers >> number; ++number) {
+    for (const std::string_view field : last[number]) picked += field;
+  }
   return picked;
 }
 
