@@ -215,6 +215,26 @@ def test_a_mistake_gets_one_clear_line(cli, tmp_path, words, message):
     assert message in cli(f"call {words}", fails=True)
 
 
+@pytest.mark.parametrize("offset", [6, 8, 10], ids=["version", "encryption", "compression"])
+def test_an_archive_that_zipfile_does_not_support_is_refused(tmp_path, offset):
+    np.savez(path := tmp_path / "odd.npz", X=[1])
+    content = bytearray(path.read_bytes())
+    content[content.index(b"PK\1\2") + offset] = 77
+    path.write_bytes(content)
+    with pytest.raises(InvalidArgumentError, match=r"cannot be read as \.npz"):
+        tensor_files.load_all(path)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_saved_text_beyond_unicode_is_refused(tmp_path, order):
+    path = tmp_path / "text.npy"
+    np.save(path, np.array([0x10FFFF], f"{order}u4").view(f"{order}U1"))
+    assert tensor_files.load_all(path)[""].data.tolist() == ["\U0010ffff"]
+    np.save(path, np.array([0x110000], f"{order}u4").view(f"{order}U1"))
+    with pytest.raises(InvalidArgumentError, match="its text is not valid Unicode"):
+        tensor_files.load_all(path)
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_line_that_ops_suggests_gives_the_examples_result(cli, name):
     line = cli(f"ops {name}", address=None).rpartition("Try: lodserve ")[2]

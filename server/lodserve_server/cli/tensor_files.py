@@ -3,13 +3,12 @@
 import json
 import os
 import re
+import sys
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -27,7 +26,8 @@ SUFFIXES = (".npz", ".json", ".npy")
 VERSION_KEY, VERSION = "lodserve_format", 1
 
 _COMPANION = re.compile(r"(.+)\.(lod\.\d+|item_lengths)")
-_DAMAGE = (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error)
+# zipfile raises a RuntimeError for encryption, and for a method or version that it lacks.
+_DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile)
 
 # Tensors by name, each read only when asked for. A file's only, nameless tensor is under "".
 _Readers = dict[str, Callable[[], Tensor]]
@@ -101,7 +101,7 @@ def _opened(path: Path) -> Iterator[_Readers]:
             if suffix == ".json":
                 yield _json_readers(parse_json(file.read()))
             elif suffix == ".npy":
-                yield {"": lambda: Tensor(read_array(file, allow_pickle=False))}
+                yield {"": lambda: Tensor(_read_npy(file))}
             else:
                 yield _npz_readers(zipfile.ZipFile(file))
         except _DAMAGE as error:
@@ -113,6 +113,18 @@ def _read(readers: _Readers, name: str) -> Tensor:
         return readers[name]()
     except InvalidArgumentError as error:
         raise (error.within(name) if name else error) from None
+
+
+def _read_npy(file: IO[bytes]) -> Array:
+    try:
+        array: Array = read_array(file, allow_pickle=False)
+    except Exception as error:  # NumPy's header parser and the decompressors raise many kinds.
+        raise ValueError(error) from None
+    if array.dtype.kind == "U":
+        codes = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
+        if codes.max(initial=0) > sys.maxunicode:
+            raise ValueError("its text is not valid Unicode")
+    return array
 
 
 def _check_version(version: object) -> None:
@@ -141,7 +153,7 @@ def _npz_readers(archive: zipfile.ZipFile) -> _Readers:
 
     def array(key: str) -> Array:
         with archive.open(f"{key}.npy") as member:
-            return read_array(member, allow_pickle=False)
+            return _read_npy(member)
 
     def tensor(name: str) -> Tensor:
         data = array(name)

@@ -86,6 +86,9 @@ def _read_document(path: Path) -> Table:
         document = Table(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
         raise InvalidArgumentError(f"not valid TOML: {error}{_toml_hint(text, error)}") from None
+    except (ValueError, RecursionError):
+        raise InvalidArgumentError("a number is too long, or a value nested too deeply") from None
+    _check_integers(document.values)
     if "format" not in document.values:
         raise InvalidArgumentError(f"the file must start with format = {FORMAT}")
     if (version := document.require("format", int)) != FORMAT:
@@ -98,6 +101,19 @@ def _read_document(path: Path) -> Table:
             header = "steps.NAME" if section == "steps" else section
             raise InvalidArgumentError(f"[{header}] is missing or empty")
     return document
+
+
+def _check_integers(values: dict[str, object]) -> None:
+    """TOML's have 64 bits, but tomllib reads any, even those too large for a float."""
+    pending = list(values.items())
+    while pending:
+        key, node = pending.pop()
+        if isinstance(node, dict):
+            pending += node.items()
+        elif isinstance(node, list):
+            pending += [(key, item) for item in node]
+        elif isinstance(node, int) and node.bit_length() > 64:
+            raise InvalidArgumentError(f"{key} holds an int that is wider than 64 bits")
 
 
 def _toml_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
