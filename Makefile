@@ -38,6 +38,15 @@ check-install: $(VENV)/.group-build ## Install in every supported way, outside t
 soak: build $(VENV)/.group-test $(VENV)/.group-test-models ## Check answers, counters and leaks over a million calls; see ARGS=--help
 	PYTHONPATH=tests $(BIN)/python -m endurance.soak $(ARGS)
 
+.PHONY: fuzz check-fuzz
+FUZZ_SECONDS ?= 600
+fuzz: build $(VENV)/.group-fuzz ## Fuzz the decoders, then the operators, each for FUZZ_SECONDS
+	VENV=$(VENV) .ci/fuzz build/fuzz --seconds $(FUZZ_SECONDS) $(ARGS)
+
+check-fuzz: build $(VENV)/.group-fuzz ## Fuzz briefly, from the seeds alone
+	rm -rf build/$@/corpus
+	VENV=$(VENV) .ci/fuzz build/$@ --runs 4000 -seed=1 $(ARGS)
+
 .PHONY: check-monitoring
 check-monitoring: build $(VENV)/.group-test ## Check the metrics, alerts and dashboard on a real Prometheus
 	$(BIN)/pytest tests/deploy/test_monitoring.py $(ARGS)

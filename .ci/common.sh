@@ -96,3 +96,27 @@ build_wheel() {
   # Two levels deep, like the image's build folder, so that the two share ccache's results.
   pip wheel --no-deps --no-build-isolation -Cbuild-dir="$1-cmake" --wheel-dir "$1/dist" "${@:2}" .
 }
+
+# enter_sanitized FOLDER: sets $python to an environment there whose kernels are built with
+# AddressSanitizer, UBSan and coverage, and $preload to the LD_PRELOAD that it needs.
+enter_sanitized() {
+  mkdir -p build
+  (
+    # The tests and the fuzzers share the build.
+    flock 9
+    # Instrumented code draws false warnings from GCC, and is slow to compile at -O3.
+    unset SKBUILD_CMAKE_DEFINE
+    build_wheel "$PWD/build/sanitize" -Ccmake.define.LODSERVE_SANITIZE=address,undefined \
+      -Ccmake.define.LODSERVE_COVERAGE=ON -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 \
+      -Cinstall.strip=false
+    make_environment "$1" "$("$python" -c 'import site; print(site.getsitepackages()[0])')"
+    pip --python "$1/bin/python" install --no-deps --ignore-installed build/sanitize/dist/*.whl
+  ) 9>build/sanitize.lock
+  python=$1/bin/python
+  # Python is not instrumented, so the runtime is preloaded, with libstdc++ for its hook on throw.
+  runtime() { "${CXX:-c++}" -print-file-name="$1"; }
+  preload="$(runtime libasan.so) $(runtime libstdc++.so)"
+  # Python's own allocator would hide an overrun of a small object, and it frees little at exit.
+  export PYTHONMALLOC=malloc UBSAN_OPTIONS=print_stacktrace=1
+  export ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0
+}

@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(lodserve_kernels LANGUAGES CXX)
 
 option(LODSERVE_WERROR "Treat compiler warnings as errors" OFF)
+option(LODSERVE_COVERAGE "Report the coverage of the kernels to a fuzzer; needs GCC" OFF)
 set(LODSERVE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -43,6 +44,14 @@ install_checked(_native)
 # Each instruction set gets a library of its own, opened only on a CPU that has it. In a shared
 # one, the linker could hand the portable kernels an AVX-512 copy of an inline function.
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/ops/*.cpp)
+if(LODSERVE_COVERAGE)
+  set(hook ../tests/fuzz/coverage.cpp)
+  set_property(SOURCE ${kernel_sources} src/runtime/census.cpp
+    APPEND PROPERTY COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
+  set_property(SOURCE ${hook} PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
+  list(APPEND kernel_sources ${hook})
+  target_sources(_native PRIVATE ${hook})
+endif()
 function(add_instruction_set name)
   add_library(${name} MODULE src/kernel_table.cpp ${kernel_sources})
   set_target_properties(${name} PROPERTIES OUTPUT_NAME lodserve_${name})

@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzers. docs/development.md says how to run them."""
