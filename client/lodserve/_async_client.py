@@ -73,9 +73,10 @@ class AsyncClient(BaseClient):
         except grpc.RpcError as error:
             if error is ledger.source_error:
                 raise
-            if has_lost_its_status(error):
-                await self.status()  # Meets the same refusal of a token, or failed handshake.
-            raise self._translate(error) from error
+            cause = (
+                await _refusal(method, options["timeout"]) if has_lost_its_status(error) else None
+            )
+            raise self._translate(cause or error) from cause or error
         except asyncio.CancelledError:
             self._raise_if_closed()
             raise
@@ -154,3 +155,12 @@ class AsyncClient(BaseClient):
         task = asyncio.current_task()
         if self._closed and task and not task.cancelling():
             raise CancelledError("the client is closed") from None
+
+
+async def _refusal(method: Any, timeout: float | None) -> grpc.RpcError | None:
+    """What a new stream meets. It sends no frame, so its status cannot be lost."""
+    try:
+        await method(iter(()), timeout=timeout).read()
+    except grpc.RpcError as error:
+        return error
+    return None
