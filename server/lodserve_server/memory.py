@@ -32,29 +32,39 @@ class MemoryGauge:
         self._limit = memory_limit()
         self._room = max(max_in_flight, _LEAST_ROOM)
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-        self._at_rest = self._latest = self._resident()
+        self._at_rest = self._without_streams = self._latest = self._resident()
         self._outside_heap = self._at_rest - (_allocated() or 0)
 
     def close(self) -> None:
         os.close(self._statm)
 
-    def read(self, *, quiet: bool) -> Pressure:
-        """What stays in use while all is `quiet`, such as a new model, is the size at rest."""
+    def read(self, *, quiet: bool, streaming: bool) -> Pressure:
+        """What stays in use while all is `quiet`, such as a new model, is the size at rest.
+
+        While `streaming`, it may be unfinished frames instead, so it still counts towards CRITICAL.
+        """
         before, used = self._latest, self._used()
         self._latest = used
-        if used < self._at_rest or (quiet and used - before < MIB and self._pressure(used)):
+        if quiet and used - before < MIB and self._pressure(used):
             self._at_rest = used
+            if not streaming:
+                self._without_streams = used
+        self._at_rest = min(self._at_rest, used)
+        self._without_streams = min(self._without_streams, used)
         return self._pressure(used)
 
     def _pressure(self, used: int) -> Pressure:
-        growth, free = used - self._at_rest, max(self._limit - self._at_rest, _LEAST_FREE)
+        if used - self._without_streams > self._free(self._without_streams) / 2:
+            return Pressure.CRITICAL
+        growth = used - self._at_rest
         # For a moment, gRPC holds a message that has arrived three times over.
-        most = min(1.5 * self._room, free / 3)
+        most = min(1.5 * self._room, self._free(self._at_rest) / 3)
         if growth <= most / 1.5:
             return Pressure.NONE
-        if growth <= most:
-            return Pressure.HIGH
-        return Pressure.SEVERE if growth <= free / 2 else Pressure.CRITICAL
+        return Pressure.HIGH if growth <= most else Pressure.SEVERE
+
+    def _free(self, used: int) -> int:
+        return max(self._limit - used, _LEAST_FREE)
 
     def _used(self) -> int:
         """Freed blocks do not count, but are kept if possible: faulting them back in is slow."""

@@ -1,20 +1,24 @@
 """Clients that stall hold no worker, only so much memory, and are dropped."""
 
+import asyncio
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import grpc
 import numpy as np
 import pytest
 
 import lodserve
-from lodserve import Client
+from lodserve import AsyncClient, Client
 from lodserve._messages import encode_request
+from lodserve_server import memory
 from support.memory import peak_resident
+from support.pipelines import write_gate, write_pipeline
 from support.raw import RUN, RUN_STREAM, RawConnection
 from support.server import Server, wait_until
 
 MIB = 1 << 20
+WATCH = "/grpc.health.v1.Health/Watch"
 X = {"X": np.zeros(4, np.float32)}
 
 
@@ -65,7 +69,7 @@ def test_stalled_uploads_and_idle_streams_leave_the_server_free():
     ("path", "reason", "flag"),
     [
         (RUN, "slow_request", "--client-timeout"),
-        ("/grpc.health.v1.Health/Watch", "slow_request", "--client-timeout"),
+        (WATCH, "slow_request", "--client-timeout"),
         (RUN_STREAM, "idle_stream", "--idle-timeout"),
     ],
 )
@@ -107,6 +111,82 @@ def test_unfinished_uploads_cannot_fill_the_memory():
         assert dropped(server, "memory") > 0
         assert peak_resident(server.process.pid) - before < 400 * MIB
         wait_until(lambda: _answers(client))
+
+
+def test_frames_that_pile_up_slowly_never_pass_for_the_size_at_rest(monkeypatch):
+    used = 100 * MIB
+    monkeypatch.setattr(memory, "memory_limit", lambda: 500 * MIB)
+    monkeypatch.setattr(memory, "_allocated", lambda: None)
+    monkeypatch.setattr(memory.MemoryGauge, "_resident", lambda _: used)
+    with closing(memory.MemoryGauge(128 * MIB)) as gauge:
+        for used in range(100 * MIB, 400 * MIB, 4 * MIB):
+            gauge.read(quiet=True, streaming=True)
+            expected = memory.Pressure.CRITICAL if used > 300 * MIB else memory.Pressure.NONE
+            assert gauge.read(quiet=True, streaming=True) == expected
+        assert gauge.read(quiet=True, streaming=False) == memory.Pressure.NONE
+
+
+def test_a_large_pipeline_that_loads_beside_a_busy_stream_shuts_no_one_out(tmp_path):
+    write_gate(tmp_path)
+    flags = ("--pipelines", tmp_path, "--max-in-flight-size", "64MiB", "--reload-interval", 0.05)
+    text = """
+        inputs.X = "float32"
+        steps.same = { python = "large.py:same", inputs.x = "X" }
+        outputs.Out = "same"
+    """
+    code = "WEIGHTS = b'x' * (150 << 20)\ndef same(x): return x"
+    with (
+        Server(*flags) as server,
+        Client(server.address, retries=0) as client,
+        RawConnection(server.address) as raw,
+    ):
+        raw.send(raw.open(RUN_STREAM), encode_request("gate", {"X": np.float32([1])}, None, None))
+        wait_until((tmp_path / "1.started").exists)
+        write_pipeline(tmp_path / "large", text, large_py=code)
+        wait_until(lambda: "large" in [target.name for target in client.targets()])
+        for _ in range(20):  # Some come after the gauge's next reading.
+            wait_until(lambda: _is_admitted(client))
+        assert server.metric("lodserve_open_streams") == 1
+
+
+def _is_admitted(client):
+    """Asks for no work, as the only worker may be held."""
+    with pytest.raises((lodserve.NotFoundError, lodserve.OverloadedError)) as refusal:
+        client.run("nothing", X)
+    return refusal.type is lodserve.NotFoundError
+
+
+def test_an_async_stream_refused_in_the_middle_of_a_write_says_busy():
+    async def use(address):
+        async with AsyncClient(address) as client:
+            for _ in range(30):
+                with pytest.raises(lodserve.OverloadedError, match="--max-streams 1"):
+                    await anext(client.stream("softmax", [{"X": np.zeros(MIB // 4, "f")}] * 3))
+
+    with Server("--max-streams", 1) as server, RawConnection(server.address) as raw:
+        raw.open(RUN_STREAM)
+        wait_until(lambda: server.metric("lodserve_open_streams"))
+        asyncio.run(use(server.address))
+
+
+def test_watchers_are_bounded_and_cannot_lock_clients_out():
+    with Server() as server, grpc.insecure_channel(server.address) as channel:
+        watch = channel.unary_stream(WATCH)
+        with RawConnection(server.address) as raw:
+            for count in (512, 1024):  # gRPC itself refuses a burst of over a thousand calls.
+                for _ in range(512):
+                    raw.send(raw.open(WATCH), b"")
+                wait_until(lambda n=count: server.metric("grpc_server_msg_sent_total") == n)
+            assert watch(b"").code() == grpc.StatusCode.UNIMPLEMENTED
+            with Client(server.address) as client:
+                assert client.run("softmax", X)["Out"].data.sum() == 1
+        wait_until(lambda: _can_watch(watch))
+        assert "Traceback" not in server.output()
+
+
+def _can_watch(watch):
+    with suppress(grpc.RpcError):
+        return next(watch(b""))
 
 
 def _answers(client):

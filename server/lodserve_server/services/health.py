@@ -10,6 +10,7 @@ a restart, which one that is stopping does not.
 import asyncio
 from collections.abc import AsyncIterator, Collection
 
+import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from lodserve_proto.errors import NotFoundError
@@ -19,6 +20,7 @@ from lodserve_server.services.rpc import Method, query, server_stream
 from lodserve_server.services.wire import Context
 
 _LIVENESS = "liveness"
+_MOST_WATCHERS = 1024
 
 
 class HealthService:
@@ -30,6 +32,7 @@ class HealthService:
         self._services = ["", _LIVENESS, *services]
         self._liveness = liveness
         self._stopping = stopping
+        self._watchers: set[object] = set()
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -45,6 +48,13 @@ class HealthService:
     async def _watch(
         self, request: HealthCheckRequest, context: Context
     ) -> AsyncIterator[HealthCheckResponse]:
+        if len(self._watchers) >= _MOST_WATCHERS:
+            # Any other code makes a client shun the server, so strangers could lock everyone out.
+            message = f"the server has no room for over {_MOST_WATCHERS} watchers; use Check"
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, message)
+        if call := asyncio.current_task():
+            self._watchers.add(call)
+            call.add_done_callback(self._watchers.discard)
         sent = None
         while True:
             changed = self._liveness.changed

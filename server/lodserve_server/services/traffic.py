@@ -80,7 +80,11 @@ class Traffic:
 
     def check(self) -> None:
         admission = self.path.admission
-        self._pressure = self._gauge.read(quiet=not (admission.bytes or self.uploading))
+        # Pressure ends the calls by refusing new ones, but a stream may never fall silent.
+        quiet = self.calls == self.streams and not self.uploading
+        self._pressure = self._gauge.read(
+            quiet=quiet, streaming=bool(self.streams or self.listening)
+        )
         if self._pressure >= Pressure.SEVERE:
             self._shed()
 
@@ -99,7 +103,8 @@ class Traffic:
             self._drop(idle, "idle_stream", errors.DeadlineExceededError(message))
 
     def _wake(self) -> None:
-        self._gauge.read(quiet=True)  # A second reading tells that the first one is steady.
+        # A second reading tells that the first one is steady.
+        self._gauge.read(quiet=True, streaming=False)
         self._tick()
 
     def _tick(self) -> None:
