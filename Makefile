@@ -16,7 +16,7 @@ build: $(VENV)/.built ## Compile the kernels and install into the virtual enviro
 develop: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-lint ## Build, and install the test and lint tools
 
 test: build $(VENV)/.group-test $(VENV)/.group-test-models ## Run the tests; pass pytest's flags in ARGS
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-arm: $(VENV)/.group-build ## Test the aarch64 wheel under qemu; pytest's flags in ARGS
 	VENV=$(VENV) .ci/$@ $(ARGS)

@@ -182,9 +182,10 @@ def test_a_failed_allocation_in_a_pipeline_fails_that_call_alone(server, client,
 
 @pytest.mark.parametrize("height", [60 * MIB, 12 * MIB], ids=["reply", "kernel"])
 def test_a_failed_allocation_in_an_operator_fails_that_call_alone(height):
-    """For each byte of this output, the kernel takes a further eight for a table of rows."""
+    """For each byte of this output, the kernel takes many more for a table of rows."""
     x, attrs = {"X": np.ones((1, 1, 1, 1), np.uint8)}, {"out_w": 1}
-    with Server() as server, Client(server.address, retries=0) as client:
+    roomy = Server("--max-output-size", "2GiB", "--max-in-flight-size", "2GiB")
+    with roomy as server, Client(server.address, retries=0) as client:
         client.run("nearest_interp", x, attrs | {"out_h": 1})
         with spare_memory(server, 40 * MIB):
             with pytest.raises(lodserve.OverloadedError, match=r"the server is out of memory$"):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import grpc
 
@@ -61,3 +62,16 @@ def add_service(
     paths = {f"/{name}/{key}": method for key, method in methods.items()}
     is_open = name == HealthService.name
     server.add_generic_rpc_handlers([_Router(paths, traffic, None if is_open else tokens)])
+    if is_open:
+        # A registered method has its own queue in gRPC, so probes do not wait behind a flood.
+        server.add_registered_method_handlers(name, {"Check": _counted(methods["Check"], traffic)})
+
+
+def _counted(method: Method, traffic: Traffic) -> Handler:
+    answer: Any = method.handler(traffic).stream_unary
+
+    async def handle(requests: object, context: Context) -> Any:
+        method.counts.started += 1
+        return await answer(requests, context)
+
+    return grpc.stream_unary_rpc_method_handler(handle)
