@@ -1,12 +1,14 @@
-"""Drives the calls in rounds, and after each checks the counters and measures the server."""
+"""Drives the calls in rounds, measures the server, and checks its counters."""
 
 import argparse
 import asyncio
+import gc
 import re
 import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import mean, median_low
 from typing import NamedTuple
 
 import uvloop
@@ -32,6 +34,12 @@ class Usage(NamedTuple):
         resident = int(re.search(r"VmRSS:\s+(\d+)", (process / "status").read_text())[1])
         return cls(resident / 1024, *(len([*(process / n).iterdir()]) for n in ("task", "fd")))
 
+    @classmethod
+    def typical(cls, usages):
+        """Memory swings by a tenth with large messages; loaders and sockets come and go."""
+        mebibytes, threads, descriptors = zip(*usages, strict=True)
+        return cls(mean(mebibytes), median_low(threads), median_low(descriptors))
+
     def __str__(self):
         return f"{self.mebibytes:.1f} MiB, {self.threads} threads, {self.descriptors} descriptors"
 
@@ -47,9 +55,10 @@ async def drive(server, pipelines, options):
         for number in range(1, rounds + 1):
             # Nothing is given up in the first round, so that every counter is checked exactly.
             weights = STEADY if number == 1 and not options.only else mix
-            await driver.run(weights, options.calls * number // rounds)
+            calls = asyncio.create_task(driver.run(weights, options.calls * number // rounds))
+            usages.append(await watch(server, calls))
+            gc.collect()  # A cancelled call, caught in a cycle here, keeps its connection open.
             await reconcile(server, driver.ledger)
-            usages.append(Usage.of(server.process.pid))
             print(
                 f"{time.monotonic() - started:4.0f} s {driver.ledger.calls:8} calls "
                 f"{driver.reloads:4} reloads: {usages[-1]}",
@@ -58,6 +67,15 @@ async def drive(server, pipelines, options):
     finally:
         await driver.close()
     return usages
+
+
+async def watch(server, calls):
+    samples = []
+    while not calls.done():
+        await asyncio.wait([calls], timeout=0.1)
+        samples.append(Usage.of(server.process.pid))
+    calls.result()
+    return Usage.typical(samples)
 
 
 async def reconcile(server, ledger):
@@ -69,8 +87,7 @@ async def reconcile(server, ledger):
 
 
 def growths(usages):
-    """Compares the lowest samples: free blocks, loaders and closing sockets come and go."""
-    warm, last = (Usage(*map(min, zip(*usages[part], strict=True))) for part in (_WARM, _LAST))
+    warm, last = Usage.typical(usages[_WARM]), Usage.typical(usages[_LAST])
     growth = last.mebibytes / warm.mebibytes - 1
     print(f"after warm-up: {warm}\nat the end:    {last}\nmemory: {growth:+.1%}")
     if growth > _MOST_GROWTH:

@@ -20,8 +20,8 @@ from endurance.soak.ledger import DROPPED, HANDLED, RECEIVED, REQUESTS, SENT, ST
 from lodserve_proto.v1.inference_pb2 import RunStreamRequest
 from support.server import PATIENCE_SECONDS
 
-# Methods of Driver, by weight. Streams have 15 to 30 frames, so about half of the calls are unary.
-STEADY = {"good": 780, "bad": 80, "large": 3, "stream": 24, "reconnect": 3, "reload": 1}
+# Methods of Driver, by weight. Streams have 15 to 30 frames, so some 40% of the calls are unary.
+STEADY = {"good": 780, "bad": 80, "large": 3, "stream": 44, "reconnect": 3, "reload": 1}
 FICKLE = {"oversized": 1, "cancelled": 50, "expiring": 40, "unsent": 10, "cancelled_stream": 10}
 
 _CALLERS = 8
