@@ -16,6 +16,7 @@ from support.memory import peak_resident
 from support.pipelines import write_gate, write_pipeline
 from support.raw import RUN, RUN_STREAM, RawConnection
 from support.server import Server, wait_until
+from support.slow import slow_call
 
 MIB = 1 << 20
 WATCH = "/grpc.health.v1.Health/Watch"
@@ -203,3 +204,19 @@ def test_a_compressed_message_is_held_to_the_limit_too():
             call = channel.unary_unary(RUN).future(bytes(128 * MIB))
             assert call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         assert peak_resident(server.process.pid) - before < 64 * MIB
+
+
+def test_a_stream_that_waits_for_its_answer_is_not_idle(impatient):
+    release = threading.Event()
+    name, inputs, attrs = slow_call()
+
+    def frames():
+        yield inputs
+        release.wait()
+
+    with Client(impatient.address) as client:
+        try:
+            result = next(client.stream(name, frames(), attrs, timeout=1.5))
+        finally:
+            release.set()
+    assert "the frame's timeout" in str(result.error)

@@ -107,7 +107,7 @@ def _unary_handler(answer: _Answer, counts: RpcCounts, infers: bool, traffic: Tr
         del sending[wire]
 
     async def handle(requests: object, context: Context) -> bytes:
-        wire, request = Wire(context, counts, traffic), None
+        wire, request = Wire(context, counts, traffic, not infers), None
         traffic.calls += infers
         try:
             admit()

@@ -123,6 +123,7 @@ class _Stream:
         await self._wire.write(reply)
         self._bytes -= size
         self._hold(-size)
+        self._wire.owes_replies = bool(self._turns)
         self._room.set()
 
     def _accept(self, frame: Frame[Any]) -> int:
@@ -141,6 +142,7 @@ class _Stream:
         self._bytes += turn.size
         self._hold(turn.size)
         self._turns.append(turn)
+        self._wire.owes_replies = True
         self._waiting.append((frame, turn, perf_counter()))
         self._start_waiting()
         return _MOST_FRAMES if frame.if_dropped is None else _MOST_LATEST_FRAMES
@@ -157,7 +159,9 @@ class _Stream:
         busy = max(len(self._running), self._admission.in_flight)
         if frame.if_dropped is None:
             # Streams slow down rather than fill the queue, which would refuse everyone's calls.
-            return busy < self._path.pool.size + self._path.settings.max_queue // 2
+            # Each open stream may also start one frame whatever the queue holds.
+            spare = max(self._path.settings.max_queue - self._wire.traffic.streams, 0)
+            return busy < self._path.pool.size + spare // 2
         # Once started, it could no longer be dropped; so it starts only if it need not queue.
         if busy >= self._path.pool.size:
             return False

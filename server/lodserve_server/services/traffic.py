@@ -97,7 +97,7 @@ class Traffic:
         if stalled := _waiting_longer(self.sending, patience):
             self._hang_up(stalled, "unread_reply")
         if (most := self._settings.idle_timeout) and (
-            idle := _waiting_longer(self.listening, most)
+            idle := [w for w in _waiting_longer(self.listening, most) if not w.owes_replies]
         ):
             message = f"the stream was idle for {most:g} s (--idle-timeout)"
             self._drop(idle, "idle_stream", errors.DeadlineExceededError(message))
@@ -117,9 +117,10 @@ class Traffic:
             self._tick()
 
     def _shed(self) -> None:
-        """Drops the newer half, as their sizes are unknown. Streams go last: most are innocent."""
-        wires = [*self.uploading]
+        """Drops the newer half, as their sizes are unknown. Probes and streams go last."""
+        wires = [wire for wire in self.uploading if not wire.is_query]
         if self._pressure is Pressure.CRITICAL and len(wires) <= 1:
+            wires += [wire for wire in self.uploading if wire.is_query]
             wires += self.listening
         wires = wires[len(wires) // 2 :]
         self._drop(wires, "memory", errors.OverloadedError(_SHORT_OF_MEMORY))

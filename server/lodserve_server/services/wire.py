@@ -24,12 +24,16 @@ _LARGE_MESSAGE = 1 << 22
 class Wire:
     """One read and one write may be under way at a time."""
 
-    __slots__ = ("_waiting", "context", "counts", "traffic")
+    __slots__ = ("_waiting", "context", "counts", "is_query", "owes_replies", "traffic")
 
-    def __init__(self, context: Context, counts: RpcCounts, traffic: "Traffic") -> None:
+    def __init__(
+        self, context: Context, counts: RpcCounts, traffic: "Traffic", is_query: bool = False
+    ) -> None:
         self.context = context
         self.counts = counts
         self.traffic = traffic
+        self.is_query = is_query
+        self.owes_replies = False
         self._waiting = traffic.listening if counts.kind == "bidi_stream" else traffic.uploading
 
     async def read(self) -> bytes | None:
