@@ -45,7 +45,7 @@ fuzz: build $(VENV)/.group-fuzz ## Fuzz the decoders, then the operators, each f
 
 check-fuzz: build $(VENV)/.group-fuzz ## Fuzz briefly, from the seeds alone
 	rm -rf build/$@/corpus
-	VENV=$(VENV) .ci/fuzz build/$@ --runs 4000 -seed=1 $(ARGS)
+	VENV=$(VENV) .ci/fuzz build/$@ --runs 3000 -seed=1 $(ARGS)
 
 .PHONY: check-monitoring
 check-monitoring: build $(VENV)/.group-test ## Check the metrics, alerts and dashboard on a real Prometheus

@@ -3,6 +3,7 @@
 An input chooses an operator, one of its cases, and the mistakes to make in it.
 """
 
+import random
 import re
 from pathlib import Path
 
@@ -42,7 +43,12 @@ def seeds():
 
 
 def check(data, reached):
-    rng = Choices(data)
+    _call(Choices(data), reached)
+    # Coverage alone starves the operators with few branches, so one more call is drawn evenly.
+    _call(random.Random(data), reached)
+
+
+def _call(rng, reached):
     operator, cases = rng.choice(CASES)
     case = cases[rng.getrandbits(8) % len(cases)]
     request = spoiled(rng, operator, case, rng.randrange(MOST_MISTAKES))
