@@ -16,8 +16,8 @@ UNADMITTED_BYTES = MIB // 4
 # The rest of a timeout is for the way back, and for the error of the estimate.
 _USABLE_SHARE_OF_TIMEOUT = 0.5
 _NEWEST_WEIGHT = 0.1
-# Requests that are read only to be refused may come this fast, which costs a few percent of a core.
-_WASTED_BYTES_PER_SECOND = 20e6
+# Requests that are read only to be refused may come this fast, which costs about 1% of a core.
+_WASTED_BYTES_PER_SECOND = 5e6
 
 
 @dataclass(slots=True)
@@ -49,7 +49,8 @@ class Admission:
 
     def check_unread(self) -> None:
         """Refuses blindly, as a call's size and target are unknown until it has been read."""
-        if self.in_flight > self._pool.size and monotonic() < self._unread_until:
+        # A short queue stays, or workers would idle while the next request arrives.
+        if self.in_flight > 4 * self._pool.size and monotonic() < self._unread_until:
             raise OverloadedError(
                 "the server is busy: it has more large requests than --max-queue, "
                 "--max-in-flight-size or their deadlines allow"

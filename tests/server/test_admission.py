@@ -60,7 +60,7 @@ def test_a_call_that_would_wait_past_its_deadline_is_refused():
 def test_large_requests_are_refused_unread_only_while_calls_queue():
     admission = Admission(SimpleNamespace(size=1), Settings())
     line = admission.lines["slow"]
-    for _ in range(2):
+    for _ in range(5):
         admission.enter(line, None)
     admission.note_refused(1000)
     admission.check_unread()
