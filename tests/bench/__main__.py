@@ -9,7 +9,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench import batching, detect, kernel_table, peers, round_trip, scaling, shared_memory, streams
+from bench import (
+    batching,
+    detect,
+    kernel_table,
+    overhead,
+    peers,
+    round_trip,
+    scaling,
+    shared_memory,
+    streams,
+    workers,
+)
 from bench.row import COPY, OURS
 from lodserve_kernels import isa
 
@@ -65,7 +76,12 @@ def main(patterns, isa_name, rounds, json_file):
         report.setdefault("scaling", {})[title] = [headings, *lines]
         print("\n" + title)
         print_table(headings, lines)
-    others = {"batching", "shared_memory", "scaling"} & set(report)
+    for module in (overhead, workers):
+        for title, headings, lines in module.measure(wanted, rounds):
+            report.setdefault("calls", {})[title] = [headings, *lines]
+            print("\n" + title)
+            print_table(headings, lines)
+    others = {"batching", "calls", "shared_memory", "scaling"} & set(report)
     if not (kernels or photos or loads or streamed or others):
         raise click.UsageError(f"no row matches {' or '.join(patterns)}")
     if json_file:
