@@ -5,9 +5,6 @@ import re
 import sys
 
 import click
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from bench import (
     batching,
@@ -15,13 +12,13 @@ from bench import (
     kernel_table,
     overhead,
     peers,
-    round_trip,
     scaling,
     shared_memory,
     streams,
     workers,
 )
 from bench.row import COPY, OURS
+from bench.tables import figure, print_table, ratio
 from lodserve_kernels import isa
 
 
@@ -33,7 +30,7 @@ from lodserve_kernels import isa
 def main(patterns, isa_name, rounds, json_file):
     """Times lodserve beside its peers, on the rows that match one of PATTERNS, or on all.
 
-    A pattern is a regular expression, such as softmax, ^crop or "round trip".
+    A pattern is a regular expression, such as softmax, ^crop or "shared memory".
     """
 
     def wanted(name):
@@ -59,10 +56,6 @@ def main(patterns, isa_name, rounds, json_file):
             print_detect(report["detect"], rounds)
         else:
             print("Skipped detect: it needs LODSERVE_TEST_DATA, ONNX Runtime and Pillow")
-    if loads := [load for load in round_trip.LOADS if wanted(load[0])]:
-        trips, memory = round_trip.measure(loads, math.ceil(rounds / 3))
-        report |= {"round_trips": trips, "idle_megabytes": memory}
-        print_round_trips(trips, memory)
     if wanted(batching.NAME):
         report["batching"] = batching.measure(math.ceil(rounds / 3))
         print("\n" + batching.summary(report["batching"]))
@@ -82,7 +75,7 @@ def main(patterns, isa_name, rounds, json_file):
             print("\n" + title)
             print_table(headings, lines)
     others = {"batching", "calls", "shared_memory", "scaling"} & set(report)
-    if not (kernels or photos or loads or streamed or others):
+    if not (kernels or photos or streamed or others):
         raise click.UsageError(f"no row matches {' or '.join(patterns)}")
     if json_file:
         json.dump(report, json_file, indent=2)
@@ -117,36 +110,6 @@ def print_detect(results, rounds):
         lines.append([result["name"], result["threads"], *map(figure, times), *ratios])
     print(f"\nA JPEG in, detections out: microseconds a call, ours over loopback, best of {rounds}")
     print_table(["work", "threads", *sides, "script / ours", f"ours / ({detect.FLOOR})"], lines)
-
-
-def print_round_trips(trips, memory):
-    sides = [OURS, round_trip.ECHO]
-    lines = []
-    for trip in trips:
-        ours, floor = (trip["calls_per_second"][side] for side in sides)
-        cpu = (figure(trip["cpu_microseconds"][side]) for side in sides)
-        lines.append([trip["name"], figure(ours), figure(floor), ratio(ours / floor), *cpu])
-    print("\nSoftmax over loopback: best calls a second, and mean server CPU microseconds a call")
-    print_table(["work", *sides, "ours / echo", "our CPU", "echo's CPU"], lines)
-    print("Idle memory:", ", ".join(f"{side} {size:.0f} MB" for side, size in memory.items()))
-
-
-def print_table(headings, lines):
-    """In Markdown, ready for the documentation."""
-    table = Table(*headings, box=box.MARKDOWN)
-    for column in table.columns[1:]:
-        column.justify = "right"
-    for line in lines:
-        table.add_row(*line)
-    Console(width=240, markup=False).print(table)
-
-
-def figure(value):
-    return "" if value is None else f"{value:.{0 if value >= 100 else 1}f}"
-
-
-def ratio(value):
-    return "" if value is None else f"{value:.2f}x"
 
 
 main(prog_name="make bench ARGS=")

@@ -46,7 +46,7 @@ def measure(loads, rounds):
             for threads, count in zip(THREADS, (1, classes.count(min(classes))), strict=True):
                 model = plain_detect.open_model(workloads / "FastestDet.onnx", count)
                 for load, photo, size in loads:
-                    jpeg = _enlarged((workloads / photo).read_bytes(), size)
+                    jpeg = enlarged((workloads / photo).read_bytes(), size)
                     batch = plain_detect.prepare(plain_detect.decode(jpeg)[0])
 
                     def floor(jpeg=jpeg, model=model, batch=batch):
@@ -55,13 +55,13 @@ def measure(loads, rounds):
 
                     sides = {OURS: partial(client.run, threads, {"Image": jpeg}), FLOOR: floor}
                     if paddle:
-                        sides[SCRIPT] = partial(plain_detect.detect, paddle, model, jpeg)
-                        _compare(load, sides[OURS]()["Out"].data, sides[SCRIPT]())
+                        sides[SCRIPT] = partial(plain_detect.detect, model, jpeg, paddle)
+                        compare(load, sides[OURS]()["Out"].data, sides[SCRIPT]())
                     times = best_times(sides.items(), rounds)
                     yield {"name": load, "threads": f"{threads}, {count}", "microseconds": times}
 
 
-def _enlarged(jpeg, size):
+def enlarged(jpeg, size):
     if not size:
         return jpeg
     file = io.BytesIO()
@@ -69,7 +69,7 @@ def _enlarged(jpeg, size):
     return file.getvalue()
 
 
-def _compare(name, ours, theirs):
+def compare(name, ours, theirs):
     """Pillow cuts resized pixels to whole values, which moves scores and boxes a little."""
     pixels = 0.01 * ours[:, 2:].max()
     if ours.shape != theirs.shape or (abs(ours - theirs) > [0, 0.02, *[pixels] * 4]).any():

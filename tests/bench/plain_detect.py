@@ -1,4 +1,4 @@
-"""`detect` as a script without lodserve: Pillow, NumPy, ONNX Runtime and the NMS of Paddle."""
+"""`detect` as a script without lodserve: Pillow, NumPy, ONNX Runtime, and perhaps Paddle's NMS."""
 
 import io
 
@@ -7,6 +7,7 @@ import onnxruntime
 from PIL import Image
 
 SIDE = 352
+THRESHOLD, NMS_TOP_K, KEEP_TOP_K = 0.5, 1000, 100
 
 
 def open_model(path, threads):
@@ -40,15 +41,36 @@ def infer(model, batch):
     return model.run(None, {"input.1": batch})[0]
 
 
-def detect(paddle, model, jpeg):
+def numpy_nms(boxes, scores):
+    """Matrix NMS with linear decay, on all classes at once. Gives rows of class, score and box."""
+    labels, cells = np.nonzero(scores > THRESHOLD)
+    order = np.argsort(-scores[labels, cells])[:NMS_TOP_K]
+    labels, cells = labels[order], cells[order]
+    boxes, scores = boxes[cells], scores[labels, cells]
+    lows, highs = boxes[:, :2], boxes[:, 2:]
+    sides = np.minimum(highs[:, None], highs) - np.maximum(lows[:, None], lows)
+    shared, areas = sides.clip(0).prod(2), (highs - lows).prod(1)
+    overlaps = np.triu(shared / (areas[:, None] + areas - shared) * (labels[:, None] == labels), 1)
+    worst = overlaps.max(0, initial=0)
+    scores = scores * ((1 - overlaps) / (1 - worst[:, None])).min(0, initial=1)
+    rows = np.column_stack([labels.astype(np.float32), scores, boxes])[scores > THRESHOLD]
+    return rows[np.argsort(-rows[:, 1])[:KEEP_TOP_K]]
+
+
+def paddle_nms(paddle, boxes, scores):
+    tensors = paddle.to_tensor(boxes[None].copy()), paddle.to_tensor(scores[None])
+    limits = THRESHOLD, NMS_TOP_K, KEEP_TOP_K, THRESHOLD
+    return paddle._C_ops.matrix_nms(*tensors, *limits, False, 2.0, -1, True)[0].numpy()
+
+
+def detect(model, jpeg, paddle=None):
     image, size = decode(jpeg)
     head = infer(model, prepare(image))[0]
     cells = np.indices(head.shape[1:], np.float32)[::-1]
     centres = (cells + np.tanh(head[1:3])) / head.shape[1]
     halves = 0.5 / (1 + np.exp(-head[3:5]))
-    boxes = np.concatenate([centres - halves, centres + halves]).reshape(1, 4, -1)
-    scores = (head[0] ** 0.6 * head[5:] ** 0.4).reshape(1, 80, -1)
-    tensors = paddle.to_tensor(boxes.transpose(0, 2, 1).copy()), paddle.to_tensor(scores)
-    rows = paddle._C_ops.matrix_nms(*tensors, 0.5, 1000, 100, 0.5, False, 2.0, -1, True)[0].numpy()
+    boxes = np.concatenate([centres - halves, centres + halves]).reshape(4, -1).T
+    scores = (head[0] ** 0.6 * head[5:] ** 0.4).reshape(80, -1)
+    rows = paddle_nms(paddle, boxes, scores) if paddle else numpy_nms(boxes, scores)
     rows[:, 2:] = rows[:, 2:].clip(0, 1) * (size * 2)
     return rows

@@ -16,7 +16,7 @@ _DEFAULT_WINDOW, _FRAME_SIZE = 65535, 16384
 
 
 class RawConnection:
-    """It answers pings while it waits, and never makes room for more than 64 KiB of replies."""
+    """It answers pings while it waits, and has room for 64 KiB of replies until it makes more."""
 
     def __init__(self, address):
         host, _, port = address.rpartition(":")
@@ -53,6 +53,13 @@ class RawConnection:
             self._windows[0] -= size
             self._windows[stream] -= size
 
+    def make_room(self, stream, size):
+        for window in (0, stream):
+            self._send(_WINDOW_UPDATE, 0, window, size.to_bytes(4))
+
+    def on_data(self, payload):
+        """For a subclass that wants the replies."""
+
     def wait_for_end(self, streams):
         while not self.ended.issuperset(streams):
             self._receive()
@@ -71,6 +78,8 @@ class RawConnection:
         if kind == _SETTINGS and self._initial_window is None:
             settings = dict(struct.iter_unpack(">HI", payload))
             self._initial_window = settings.get(_INITIAL_WINDOW_SIZE, _DEFAULT_WINDOW)
+        elif kind == _DATA:
+            self.on_data(payload)
         elif kind == _WINDOW_UPDATE:
             self._windows[stream] += int.from_bytes(payload)
         elif kind == _RESET or (kind == _HEADERS and flags & _END_STREAM):

@@ -1,0 +1,1 @@
+"""lodserve beside other servers: see `make bench-serving ARGS=--help`."""

@@ -1,0 +1,63 @@
+"""The load generators. Each makes `calls` calls, proves that all succeeded, and gives seconds."""
+
+import re
+import struct
+import subprocess
+import tempfile
+import time
+
+from bench.row import Disagreement
+from support.raw import RawConnection
+from support.server import PATIENCE_SECONDS
+
+PREFIX = struct.Struct(">BI")
+
+
+def h2load(address, path, request, reply, in_flight, calls, flags=()):
+    """h2load counts a gRPC error as a success. An error has no body, so the bytes tell."""
+    with tempfile.NamedTemporaryFile() as body:
+        body.write(PREFIX.pack(0, len(request)) + request)
+        body.flush()
+        command = ["h2load", f"-n{calls}", f"-m{in_flight}", f"-d{body.name}", *flags]
+        command += ["-Hcontent-type: application/grpc", "-Hte: trailers", f"http://{address}{path}"]
+        output = subprocess.check_output(command, text=True, timeout=PATIENCE_SECONDS)
+    received = int(re.search(r"\((\d+)\) data", output)[1])
+    if round(received / (PREFIX.size + len(reply))) != calls:
+        raise Disagreement(f"{received} bytes are not {calls} replies of {len(reply)}:\n{output}")
+    return calls / float(re.search(r"finished in \S+ ([\d.]+) req/s", output)[1])
+
+
+def stream(address, path, request, reply, in_flight, calls):
+    """Raw HTTP/2, as a gRPC library would cost about as much as the server."""
+    with Stream(address, path) as connection:
+        start = time.perf_counter()
+        for index in range(calls + in_flight):
+            if index >= in_flight and connection.read() != reply:
+                raise Disagreement(f"reply {index - in_flight} differs from the checked one")
+            if index < calls:
+                connection.write(request)
+        return time.perf_counter() - start
+
+
+class Stream(RawConnection):
+    def __init__(self, address, path):
+        self._unread = bytearray()
+        super().__init__(address)
+        self._stream = self.open(path)
+        self.make_room(self._stream, 1 << 30)
+
+    def write(self, message):
+        self.send(self._stream, message)
+
+    def read(self):
+        unread = self._unread
+        while len(unread) < (end := PREFIX.size + int.from_bytes(unread[1 : PREFIX.size])):
+            if self.ended:
+                raise Disagreement("the stream ended early")
+            self._receive()
+        message = bytes(unread[PREFIX.size : end])
+        del unread[:end]
+        return message
+
+    def on_data(self, payload):
+        self._unread += payload
