@@ -70,9 +70,12 @@ int Census::take(std::string_view message) const {
 int Census::walk(std::string_view message, int type, Counts& totals) const {
   static constexpr Rule kUnknown;
   Counts locals{};
+  int64_t groups = 0;  // No message of ours has one, so all within them is unknown.
   for (Field field; !message.empty();) {
     if (!read_field(message, field)) return kMalformed;
-    const Rule* rule = field.number < kNumbers ? &rules_[type][field.number] : &kUnknown;
+    groups += (field.wire_type == kGroupStart) - (field.wire_type == kGroupEnd);
+    const bool may_be_known = groups <= 0 && field.number < kNumbers;
+    const Rule* rule = may_be_known ? &rules_[type][field.number] : &kUnknown;
     const bool is_packed = field.wire_type != rule->wire_type;
     if (is_packed && field.wire_type != kDelimited) rule = &kUnknown;
 
