@@ -101,9 +101,12 @@ bench: ## Time the kernels and the server beside their peers; see ARGS=--help
 bench-peers: ## Install ONNX Runtime, OpenVINO, Paddle, OpenCV and Pillow for `make bench`, apart
 	$(MAKE) VENV=.venv-bench .venv-bench/.group-bench build
 
-.PHONY: bench-serving
+.PHONY: bench-serving bench-chart
 bench-serving: build $(VENV)/.group-bench-serving ## Time the server beside Triton and MLServer; needs h2load; see ARGS=--help
 	@PYTHONPATH=tests $(BIN)/python -m bench.serving $(ARGS)
+
+bench-chart: build $(VENV)/.group-bench-chart ## Draw the results; ARGS are the JSON files of bench and bench-serving, and an SVG
+	@PYTHONPATH=tests $(BIN)/python -m bench.chart $(ARGS)
 
 clean: ## Remove everything that was built
 	rm -rf $(VENV) .venv-bench build dist

@@ -43,13 +43,12 @@ def main(patterns, servers, rounds, seconds, json_file):
 
     report = {"machine": platform.machine(), "cores": CORES, "rounds": rounds, "skipped": {}}
     chosen = [load for load in loads.LOADS if load.name in names]
-    families = {name for load in chosen for name in load.families}
-    if "idle" in names:
-        families |= {OURS, *PEERS}
+    needed = [side for side in set_ups if any(load.suits(side) for load in chosen)]
+    resting = [side for side in set_ups if "idle" in names and not side.startswith("Triton,")]
     with ExitStack() as stack:
         detect = any(load.model != "softmax" for load in chosen)
         started = {}
-        for side in (side for side in set_ups if family(side) in families):
+        for side in dict.fromkeys(needed + resting):
             try:
                 started[side] = stack.enter_context(running(set_ups[side], detect=detect))
             except install.Unavailable as reason:
@@ -59,9 +58,8 @@ def main(patterns, servers, rounds, seconds, json_file):
     if results:
         report["loads"] = [result | {"speedup": speedups(result)} for result in results]
         print_loads(report)
-    if "idle" in names:
-        smallest = {side: set_ups[side] for side in started if not side.startswith("Triton,")}
-        report["idle"] = conditions.idle(smallest, math.ceil(rounds / 2))
+    if resting := {side: set_ups[side] for side in resting if side in started}:
+        report["idle"] = conditions.idle(resting, math.ceil(rounds / 2))
         print_records("At rest, with all of a server's processes", report["idle"])
     if "pinning" in names:
         report["pinning"] = conditions.pinning(math.ceil(rounds / 2))

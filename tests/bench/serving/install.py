@@ -10,7 +10,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-REPORTED = ("nvidia-pytriton", "mlserver", "grpcio", "numpy", "onnxruntime", "pillow")
+REPORTED = ("nvidia-pytriton", "mlserver", "numpy", "onnxruntime", "pillow")
 
 
 class Unavailable(Exception):

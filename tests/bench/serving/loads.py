@@ -31,11 +31,10 @@ class Load:
     in_flight: int = 1
     path: str = INFER
 
-    @property
-    def families(self):
+    def suits(self, side):
         if self.model != "softmax":
-            return OURS, "Triton"
-        return OURS, "echo", "Triton", *(["MLServer"] if self.path == INFER else [])
+            return side in (OURS, "Triton", "Triton, per core")
+        return self.path == INFER or side != "MLServer"
 
 
 def scores(shape):
@@ -61,7 +60,7 @@ LOADS = [
 
 def measure(load, servers, rounds, seconds):
     """Each side's median rate and CPU time. A turn has enough calls to last about `seconds`."""
-    servers = {side: server for side, server in servers.items() if family(side) in load.families}
+    servers = {side: server for side, server in servers.items() if load.suits(side)}
     if OURS in servers and load.path == INFER:
         servers = {OURS: servers[OURS], OUR_RUN: servers[OURS]} | servers
     sides = checked_sides(load, servers)
