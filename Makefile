@@ -98,6 +98,10 @@ bench: ## Time the kernels and the server beside their peers; see ARGS=--help
 	@OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 PYTHONPATH=tests \
 		$(BENCH_VENV)/bin/python -m bench $(ARGS)
 
+.PHONY: bench-arm
+bench-arm: build ## Estimate the NEON kernels' speed under qemu and llvm-mca; see ARGS=--help
+	@VENV=$(VENV) .ci/$@ $(ARGS)
+
 bench-peers: ## Install ONNX Runtime, OpenVINO, Paddle, OpenCV and Pillow for `make bench`, apart
 	$(MAKE) VENV=.venv-bench .venv-bench/.group-bench build
 

@@ -1,0 +1,1 @@
+"""`make bench-arm`: estimates for NEON from emulation, which cannot be timed."""
