@@ -53,6 +53,10 @@ class RawConnection:
             self._windows[0] -= size
             self._windows[stream] -= size
 
+    def finish(self, stream):
+        self._send(_DATA, _END_STREAM, stream)
+        self.wait_for_end([stream])
+
     def make_room(self, stream, size):
         for window in (0, stream):
             self._send(_WINDOW_UPDATE, 0, window, size.to_bytes(4))

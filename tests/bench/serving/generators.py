@@ -61,3 +61,8 @@ class Stream(RawConnection):
 
     def on_data(self, payload):
         self._unread += payload
+
+    def __exit__(self, kind, *exception):
+        if not kind:  # After a stream that was cut off, Triton is slow to stop.
+            self.finish(self._stream)
+        super().__exit__()

@@ -92,7 +92,8 @@ def lodserve(folder, ports, detect, flags=()):
     if detect:
         _install_detectors(folder)
         command += ["--pipelines", folder]
-    return [*command, *flags], {}
+    # pip compiles what it installs, but a checkout is compiled by its first launch.
+    return [*command, *flags], {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 def bare_echo(form, folder, ports, detect):
