@@ -1,5 +1,6 @@
 """How the process uses memory, and how short of it it is."""
 
+import asyncio
 import ctypes
 import enum
 import mmap
@@ -13,6 +14,7 @@ _LIBC = ctypes.CDLL(None)
 # Less growth than this can come from one legal message, or from the allocator's own slack.
 _LEAST_ROOM = 128 * MIB
 _LEAST_FREE = 16 * MIB
+_TIDY_SECONDS = 5
 
 
 class Pressure(enum.IntEnum):
@@ -108,6 +110,13 @@ def _allocated() -> int | None:
     mallinfo.restype = _Mallinfo
     _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo().figures
     return int(mapped + in_arenas)
+
+
+async def keep_tidy() -> None:
+    """Gives freed blocks back now and then, or the process would stay at its largest size."""
+    while True:
+        await asyncio.sleep(_TIDY_SECONDS)
+        _release_free_memory()
 
 
 def _release_free_memory() -> None:

@@ -45,8 +45,11 @@ class TargetStats:
     def record_success(self, seconds: float, timings: Timings) -> None:
         self.requests["OK"] += 1
         self.duration.observe(seconds)
-        for histogram, spent in zip(self.stages.values(), timings, strict=True):
-            histogram.observe(spent)
+        decode, queue, compute, encode = self.stages.values()
+        decode.observe(timings.decode)
+        queue.observe(timings.queue)
+        compute.observe(timings.compute)
+        encode.observe(timings.encode)
 
 
 class CallStats:

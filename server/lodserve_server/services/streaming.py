@@ -170,10 +170,13 @@ class _Stream:
 
     async def _run(self, frame: Frame[Any], turn: _Turn, arrived: float) -> None:
         exchange, metadata = frame.exchange, self._wire.context.invocation_metadata
-        timeout = None if frame.timeout is None else frame.timeout - (perf_counter() - arrived)
         try:
-            async with asyncio.timeout(timeout):
-                reply = await self._path.serve(exchange, timeout, metadata)
+            if frame.timeout is None:
+                reply = await self._path.serve(exchange, None, metadata)
+            else:
+                timeout = frame.timeout - (perf_counter() - arrived)
+                async with asyncio.timeout(timeout):
+                    reply = await self._path.serve(exchange, timeout, metadata)
         except TimeoutError:
             late = errors.DeadlineExceededError(f"the frame's timeout of {frame.timeout} s passed")
             reply = self._framing.failure(exchange, late)
