@@ -70,7 +70,7 @@ def _as_levels(levels: Iterable[ArrayLike], what: str) -> list[Offsets]:
             raise InvalidArgumentError(
                 f"{what} level {depth} must be a flat list of integers, not {shown(level)}"
             )
-        arrays.append(array.astype(np.int64))
+        arrays.append(array.astype(np.int64) if array.size else np.empty(0, np.int64))
     return arrays
 
 

@@ -50,6 +50,7 @@ def test_bytes_keep_their_trailing_zeros():
 @pytest.mark.parametrize(
     ("lod", "message"),
     [
+        ([np.empty(0, "i4,f4")], "level 0"),
         ([[3, 2]], r"look like lengths, and a LoD holds offsets: \[0, 3, 5\]"),
         ([[0, 3, 2]], "look like lengths"),
         ([[1, 5]], "starts at 1, but must start at 0$"),
