@@ -5,8 +5,10 @@ longer than a small kernel does.
 """
 
 import marshal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from lodserve_kernels.plan import Plan
 from lodserve_kernels.signature import Signature
 from lodserve_proto.attributes import as_attributes
 from lodserve_proto.dtypes import NUMPY_DTYPES
+from lodserve_proto.lod import Lod
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
 
 MOST_KEPT_BYTES = 16 * 1024
@@ -33,7 +36,13 @@ def reusable_args(
 
     An input that steers the plan, or was converted, is not listed: it must stay as it is.
     """
-    if plan.finish or not isinstance(plan.work, str):
+    return None if plan.finish else _blanked_args(signature, inputs, plan)
+
+
+def _blanked_args(
+    signature: Signature, inputs: Tensors, plan: Plan
+) -> tuple[list[object], list[tuple[int, str]]] | None:
+    if not isinstance(plan.work, str):
         return None
     args: list[object] = [*[None] * len(plan.outputs), *plan.args]
     blanks = []
@@ -54,36 +63,54 @@ def _is_self_contained(arg: object) -> bool:
     return not isinstance(arg, list | tuple) or all(map(_is_self_contained, arg))
 
 
+def _reads_only_buffers(finish: object) -> bool:
+    if isinstance(finish, partial):
+        bound = (*finish.args, *finish.keywords.values())
+        return all(isinstance(arg, str | int) for arg in bound) and _reads_only_buffers(finish.func)
+    return isinstance(finish, FunctionType) and not (finish.__closure__ or finish.__defaults__)
+
+
 @dataclass(frozen=True, slots=True)
 class LastCall:
-    """An in-process call on plain arrays, ready to run again."""
+    """An in-process call, ready to run again."""
 
     kernel: str
     attrs: bytes
     input_count: int
     args: list[object]
-    inputs: list[tuple[int, str, tuple[int, ...], object]]
-    outputs: list[tuple[int, str, tuple[int, ...], Any]]
+    inputs: list[tuple[int, str, tuple[int, ...], object, Lod]]
+    outputs: list[tuple[int, str, tuple[int, ...], Any, Lod]]
+    finish: Callable[..., dict[str, Tensor]] | None
 
     @classmethod
     def of(cls, signature: Signature, inputs: Tensors, attrs: Any, plan: Plan) -> "LastCall | None":
-        reusable = reusable_args(signature, inputs, plan)
-        arrays = {name: t.data for name, t in inputs.items() if isinstance(t, Tensor) and not t.lod}
-        if not reusable or any(output.lod for output in plan.outputs.values()):
+        if plan.finish and not _reads_only_buffers(plan.finish):
+            return None
+        reusable = _blanked_args(signature, inputs, plan)
+        if not reusable:
             return None
         args, blanks = reusable
-        if not inputs.keys() == arrays.keys() == {name for _, name in blanks}:
+        tensors = {name: tensor for name, tensor in inputs.items() if isinstance(tensor, Tensor)}
+        if not inputs.keys() == tensors.keys() == {name for _, name in blanks}:
+            return None
+        lods = [tensor.lod for tensor in tensors.values()]
+        lods += [output.lod for output in plan.outputs.values()]
+        if not _is_self_contained(lods):
             return None
         return cls(
             str(plan.work),
             _exactly(None if attrs is None else as_attributes(attrs)),
             len(inputs),
             args,
-            [(index, name, arrays[name].shape, arrays[name].dtype) for index, name in blanks],
             [
-                (index, name, output.shape, NUMPY_DTYPES[output.dtype])
+                (index, name, tensors[name].data.shape, tensors[name].data.dtype, tensors[name].lod)
+                for index, name in blanks
+            ],
+            [
+                (index, name, output.shape, NUMPY_DTYPES[output.dtype], output.lod)
                 for index, (name, output) in enumerate(plan.outputs.items())
             ],
+            plan.finish,
         )
 
     def run(self, inputs: Mapping[str, Any], attrs: object) -> dict[str, Tensor] | None:
@@ -91,20 +118,30 @@ class LastCall:
         if type(inputs) is not dict or len(inputs) != self.input_count:
             return None
         args = self.args.copy()
-        for index, name, shape, dtype in self.inputs:
-            array = args[index] = inputs.get(name)
-            if type(array) is not np.ndarray or array.shape != shape or array.dtype is not dtype:
+        for index, name, shape, dtype, lod in self.inputs:
+            array = inputs.get(name)
+            if type(array) is Tensor:
+                if array.lod is not lod and _as_bytes(array.lod) != _as_bytes(lod):
+                    return None
+                array = array.data
+            elif lod or type(array) is not np.ndarray:
                 return None
-            if not array.flags.c_contiguous:
+            if array.shape != shape or array.dtype is not dtype or not array.flags.c_contiguous:
                 return None
+            args[index] = array
         if _exactly(attrs) != self.attrs:
             return None
         results = {}
-        for index, name, shape, dtype in self.outputs:
+        for index, name, shape, dtype, lod in self.outputs:
             buffer = args[index] = np.empty(shape, dtype)
-            results[name] = trusted_tensor(buffer)
+            if not self.finish:
+                results[name] = trusted_tensor(buffer, lod)
         isa.call_kernel(self.kernel, tuple(args))
-        return results
+        return self.finish(*args[: len(self.outputs)]) if self.finish else results
+
+
+def _as_bytes(lod: Lod) -> list[bytes]:
+    return [*map(np.ndarray.tobytes, lod)]
 
 
 def _exactly(attrs: Any) -> bytes:

@@ -56,3 +56,30 @@ def test_every_operator_follows_its_values_through_repeated_calls(name):
                 inputs[slot] = Tensor(data, value.lod) if value.lod else data
         for slot, want in unlearned(name, inputs, attrs).items():
             assert_same(run(name, inputs, attrs)[slot], want)
+
+
+@pytest.mark.parametrize(
+    "lod", [[[0, 1, 4]], [[0, 3, 4]], [[0, 1, 1, 4]], [[0, 2], [0, 1, 4]]], ids=str
+)
+def test_a_call_follows_its_own_lod(lod):
+    attrs = {"pooltype": "SUM"}
+    for _ in range(16):
+        run("sequence_pool", {"X": Tensor(X, [[0, 1, 4]])}, attrs)
+    inputs = {"X": Tensor(-X, lod)}
+    reused = lodserve_kernels._last_calls["sequence_pool"].run(inputs, attrs)
+    assert bool(reused) == (lod == [[0, 1, 4]])
+    call = ("sequence_pool", inputs, attrs)
+    assert_same(run(*call)["Out"], unlearned(*call)["Out"])
+    with pytest.raises(InvalidArgumentError, match="has no LoD"):
+        run("sequence_pool", {"X": X}, attrs)
+
+
+def test_a_reused_call_cuts_its_outputs_to_its_own_results():
+    attrs = {"score_threshold": 0.5, "nms_top_k": -1, "keep_top_k": -1, "background_label": -1}
+    boxes = np.float32([[[0, 0, 1, 1], [2, 2, 3, 3]]])
+    for _ in range(16):
+        run("matrix_nms", {"BBoxes": boxes, "Scores": np.float32([[[0.9, 0.8]]])}, attrs)
+    inputs = {"BBoxes": boxes, "Scores": np.float32([[[0.1, 0.7]]])}
+    reused = lodserve_kernels._last_calls["matrix_nms"].run(inputs, attrs)
+    for slot, want in unlearned("matrix_nms", inputs, attrs).items():
+        assert_same(reused[slot], want)

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from lodserve_kernels.ops._lengths import greatest, lengths_of
 from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
 from lodserve_kernels.signature import Attr, Slot
 from lodserve_proto.dtypes import Array
@@ -77,8 +78,8 @@ def plan_ragged_detections(
 
     Before `args`, the kernel gets `offsets` and the first output row of each image.
     """
-    lengths, classes = offsets[1:] - offsets[:-1], scores.shape[1]
-    longest = int(lengths.max(initial=0))
+    lengths, classes = lengths_of(offsets), scores.shape[1]
+    longest = greatest(lengths)
     wanted = classes - (0 <= background_label < classes)
     per_class = _at_most(nms_top_k, longest)
     per_image = _at_most(keep_top_k, per_class * wanted)
@@ -148,7 +149,7 @@ def _too_many(scores: Array, count: int, what: str) -> TooLargeError:
 def _cut(
     counts_name: str, rows: Array, indices: Array, counts: Array, offsets: Array
 ) -> dict[str, Tensor]:
-    offsets.flags.writeable = False
+    offsets.setflags(write=False)
     kept = offsets.item(-1)
     if kept < len(rows):
         # A view would keep the whole buffer alive.

@@ -13,6 +13,11 @@ def lengths_of(offsets: Offsets) -> Offsets:
     return offsets[1:] - offsets[:-1]
 
 
+def greatest(lengths: Array) -> int:
+    """At least 0. On a short array, `argmax` takes a tenth of the time of `max`."""
+    return max(lengths.item(lengths.argmax()), 0) if lengths.size else 0
+
+
 def checked_lengths(name: str, given: Array, padded_name: str, padded: Array) -> Offsets:
     """A flat copy of `given`, which says how much of each entry of `padded` is data."""
     count, most = padded.shape[:2]
@@ -23,9 +28,9 @@ def checked_lengths(name: str, given: Array, padded_name: str, padded: Array) ->
         )
     lengths = given.reshape(-1).astype(np.int64)
     # As unsigned numbers, negative lengths are too long as well.
-    wrong = lengths.view(np.uint64) > most
-    if wrong.any():
-        at = wrong.argmax()
+    unsigned = lengths.view(np.uint64)
+    if greatest(unsigned) > most:
+        at = (unsigned > most).argmax()
         raise InvalidArgumentError(
             f"{name}[{at}] = {lengths[at]}, but must be from 0 to dimension 1 of "
             f"{padded_name} ({most})"

@@ -90,6 +90,6 @@ def _misshapen(tokens: Array, form: str) -> InvalidArgumentError:
 
 
 def _cut(tokens: Array, offsets: Array) -> dict[str, Tensor]:
-    offsets.flags.writeable = False
+    offsets.setflags(write=False)
     # A view would keep the whole buffer alive.
     return {"Output": trusted_tensor(tokens[: offsets.item(-1)].copy(), (offsets,))}

@@ -243,7 +243,7 @@ def _checked_lengths(given: Array, count: int, steps: int) -> Array:
 def _cut_to_kept(
     outer: Lod, tokens: Array, scores: Array, confidence: Array, offsets: Array
 ) -> dict[str, Tensor]:
-    offsets.flags.writeable = False
+    offsets.setflags(write=False)
     kept, lod = offsets.item(-1), (*outer, offsets)
     return {
         "Out": trusted_tensor(tokens[:kept].copy(), lod),

@@ -46,7 +46,7 @@ def sequence_concat(X: list[Tensor]) -> Plan:
 
     # If this overflows, the row count below is refused as too large.
     offsets = sum(levels[1:], levels[0])
-    offsets.flags.writeable = False
+    offsets.setflags(write=False)
     out = Output((sum(map(len, xs)), *row), dtype, (offsets,))
     args = (xs, levels, offsets, count, row_bytes(xs[first]))
     return moving(Plan({"Out": out}, "sequence_concat", args))

@@ -89,5 +89,5 @@ def _check_count(count: int, items: str, offsets: Offsets) -> None:
 
 
 def _with_lod(out: Array, offsets: Offsets) -> dict[str, Tensor]:
-    offsets.flags.writeable = False
+    offsets.setflags(write=False)
     return {"Out": trusted_tensor(out, (offsets,))}

@@ -1,7 +1,7 @@
 import numpy as np
 
 from lodserve_kernels.declaration import operator
-from lodserve_kernels.ops._lengths import LENGTH_DTYPES
+from lodserve_kernels.ops._lengths import LENGTH_DTYPES, greatest
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.errors import InvalidArgumentError
@@ -36,7 +36,7 @@ def sequence_mask(X: Tensor, maxlen: int, out_dtype: int) -> Plan:
             "maxlen = 0, but must be positive, or -1 for the greatest length"
         )
     lengths = X.data.astype(np.int64)
-    length = maxlen if maxlen > 0 else int(lengths.max(initial=0))
+    length = maxlen if maxlen > 0 else greatest(lengths)
     one = np.array(1, _DTYPES[out_dtype])
     out = Output((*lengths.shape, length), _DTYPES[out_dtype])
     return Plan({"Y": out}, "sequence_mask", (lengths, lengths.size, length, one, one.itemsize))

@@ -1,7 +1,7 @@
 import numpy as np
 
 from lodserve_kernels.declaration import operator
-from lodserve_kernels.ops._lengths import lengths_of
+from lodserve_kernels.ops._lengths import greatest, lengths_of
 from lodserve_kernels.ops._moving import ANY_DTYPE, moving, row_bytes
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
@@ -33,7 +33,7 @@ def sequence_pad(X: Tensor, PadValue: Tensor, padded_length: int) -> Plan:
     """
     x, offsets = X.data, X.lod[0]
     lengths = lengths_of(offsets)
-    longest = int(lengths.max(initial=0))
+    longest = greatest(lengths)
     length = longest if padded_length == -1 else padded_length
     if length < longest:
         raise InvalidArgumentError(
