@@ -11,6 +11,7 @@
 #include <limits>
 
 #include "kernel.h"
+#include "simd/block.h"
 #include "simd/half.h"
 
 namespace lodserve {
@@ -53,6 +54,27 @@ To converted(From value) {
   }
 }
 
+// `saturated` for whole blocks of floats, where To has 8 or 16 bits: the compiler's own vectors
+// take twice the instructions. Returns how many it converted.
+template <class To>
+int64_t saturate_blocks(To* out, In<float> x, int64_t count) {
+  using namespace simd;
+  using Limits = std::numeric_limits<To>;
+  constexpr int kSize = kInterleave * kLanes;
+  const F32 least = splat(Limits::min()), most = splat(Limits::max());
+  int64_t at = 0;
+  for (; at + kSize <= count; at += kSize) {
+    int32_t integers[kSize];
+    unrolled<kInterleave>([&](int i) {
+      const F32 values = load(x + at + i * kLanes), numbers = values == values ? values : F32{};
+      const I32 clamped = __builtin_convertvector(min(max(numbers, least), most), I32);
+      std::memcpy(integers + i * kLanes, &clamped, sizeof clamped);
+    });
+    std::copy_n(integers, kSize, out + at);
+  }
+  return at;
+}
+
 using Loop = void (*)(void* out, const void* x, int64_t count);
 
 template <class To, class From>
@@ -61,7 +83,11 @@ void convert(void* __restrict out, const void* from, int64_t count) {
   if constexpr (std::is_same_v<From, Half>) {
     simd::from_halves(static_cast<To*>(out), x, count);
   } else if constexpr (!std::is_same_v<To, Half>) {
-    for (int64_t i = 0; i < count; ++i) static_cast<To*>(out)[i] = converted<To>(x[i]);
+    int64_t i = 0;
+    if constexpr (std::is_same_v<From, float> && std::is_integral_v<To> && sizeof(To) <= 2) {
+      i = saturate_blocks(static_cast<To*>(out), x, count);
+    }
+    for (; i < count; ++i) static_cast<To*>(out)[i] = converted<To>(x[i]);
   } else if constexpr (std::is_same_v<From, float>) {
     simd::to_halves(static_cast<To*>(out), x, count);
   } else {

@@ -222,8 +222,7 @@ void nearest_interp(Context& context, std::byte* out, In<std::byte> in, Ints siz
       resize.walk(begin, end, sources, [&](int64_t row, int64_t first, int64_t within) {
         const int64_t from = first + within;
         std::byte* to = out + row * out_row;
-        // A short row is made again: a copy would have to wait for the stores just before it.
-        if (std::exchange(previous, from) == from && out_row >= 1024) {
+        if (std::exchange(previous, from) == from) {
           std::memcpy(to, to - out_row, out_row);
         } else {
           stretch(to, in + from * in_row);
