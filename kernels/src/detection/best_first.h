@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "detection/candidate.h"
-#include "simd/vector.h"
+#include "simd/scan.h"
 
 namespace lodserve::detection {
 
@@ -91,31 +91,13 @@ class BestFirst {
 
   // Adds the scores in (floor, ceiling] of the class that starts at position `at`.
   void collect(uint32_t at, float floor, float ceiling) {
-    using simd::kLanes;
-    const In<float> values = scores_.values;
-    const uint32_t end = at + scores_.boxes;
-    const auto in_band = [=](simd::F32 scores) { return (scores > floor) & (scores <= ceiling); };
-    const auto add = [&](uint64_t lanes) {
-      for (; lanes != 0; lanes &= lanes - 1) {
-        const uint32_t position = at + std::countr_zero(lanes);
-        band_.emplace_back(values[position], position);
-      }
-    };
-    // Most scores are below the floor, so four vectors share one test.
-    for (; at + 4 * kLanes <= end; at += 4 * kLanes) {
-      const auto part = [&](int index) { return simd::load(values + at + index * kLanes); };
-      if (!simd::bits((part(0) > floor) | (part(1) > floor) | (part(2) > floor) |
-                      (part(3) > floor))) {
-        continue;
-      }
-      uint64_t lanes = 0;
-      for (int index = 0; index < 4; ++index) {
-        lanes |= uint64_t{simd::bits(in_band(part(index)))} << index * kLanes;
-      }
-      add(lanes);
-    }
-    for (; at + kLanes <= end; at += kLanes) add(simd::bits(in_band(simd::load(values + at))));
-    add(simd::bits(in_band(simd::load_first(values + at, end - at, floor))));
+    const In<float> values = scores_.values + at;
+    // Few scores are above the ceiling, so the scan does without that test.
+    simd::for_each_passing(
+        values, scores_.boxes, [floor](simd::F32 scores) { return scores > floor; },
+        [&](int64_t box) {
+          if (values[box] <= ceiling) band_.emplace_back(values[box], at + box);
+        });
   }
 
   WorkMeter& meter_;

@@ -51,14 +51,13 @@ int64_t row_arg_max(In<float> x, int64_t size) {
 [[gnu::flatten]] IntBlock bundle_arg_max(const Bundle& bundle, int32_t size) {
   Block best = splat_block(-INFINITY);
   IntBlock positions{};
-  for (int32_t position = size - 1; position >= 0; --position) {
-    const Block values = bundle.read(position);
+  bundle.read_backwards(size, [&](const Block& values, I32 position) {
     unrolled<kInterleave>([&](int i) {
       const I32 wins = values[i] >= best[i];
       best[i] = wins ? values[i] : best[i];
-      positions[i] = wins ? position + I32{} : positions[i];
+      positions[i] = wins ? position : positions[i];
     });
-  }
+  });
   return positions;
 }
 

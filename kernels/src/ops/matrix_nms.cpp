@@ -38,11 +38,18 @@ class BetterBoxes {
   template <class Decay>
   float add(const Box& box, float pad, Decay decay) {
     F32 largest_iou{}, least_term = simd::splat(Decay::kNeutralTerm);
-    for (const Block& block : blocks_) {
-      const F32 iou = block.boxes.iou(box, pad);
+    const auto fold = [&](F32 iou, F32 weights) {
       largest_iou = simd::max(iou, largest_iou);
-      least_term = simd::min(decay.term(iou, block.weights), least_term);
+      least_term = simd::min(decay.term(iou, weights), least_term);
+    };
+    // Two at a time, so that an in-order core has work to do during a division.
+    const Block *block = blocks_.data(), *const end = block + blocks_.size();
+    for (; end - block >= 2; block += 2) {
+      const F32 first = block[0].boxes.iou(box, pad), second = block[1].boxes.iou(box, pad);
+      fold(first, block[0].weights);
+      fold(second, block[1].weights);
     }
+    if (block != end) fold(block->boxes.iou(box, pad), block->weights);
     // Both are reduced before any call, which would push the vectors out of their registers.
     const float weight = decay.weight(simd::reduce_lanes(largest_iou, simd::kMax)[0]);
     const float term = simd::reduce_lanes(least_term, simd::kMin)[0];

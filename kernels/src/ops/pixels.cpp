@@ -74,7 +74,7 @@ Axis visible_part(double extent, int64_t resized, int64_t offset, int64_t out) {
   return {extent / resized, std::max<int64_t>(0, -offset), std::min(resized, out)};
 }
 
-void interleave(float* out, const float* planes, int64_t width) {
+[[gnu::noinline]] void interleave(float* out, const float* planes, int64_t width) {
   int64_t x = 0;
   for (; x + kLanes <= width; x += kLanes) {
     simd::store_interleaved(

@@ -5,6 +5,7 @@
 
 #include "ops/scores/bundles.h"
 #include "simd/reduce.h"
+#include "simd/scan.h"
 
 namespace lodserve {
 namespace {
@@ -32,7 +33,7 @@ class Selector {
     const int64_t groups = divide_up(2 * k, kLanes) * kLanes;
     const bool filtered = size >= kInterleave * groups;
     if (filtered) {
-      collect(x, size, k, bound(x, size, k, groups));
+      largest_ ? collect<true>(x, size, k, groups) : collect<false>(x, size, k, groups);
       rank(values_.data(), values_.size(), k);
     } else {
       rank(x, size, k);
@@ -49,53 +50,44 @@ class Selector {
   static constexpr int kMaxCounted = 24 * kLanes;
   static constexpr int kMaxSpare = 1 << 16;
 
-  float sign() const { return largest_ ? 1 : -1; }
+  template <bool kLargest>
+  static I32 beats(F32 a, F32 b) {
+    return kLargest ? a > b : a < b;
+  }
 
   // A value that at least k of the row reach, and usually few more: the k-th best of the bests of
   // `groups` disjoint groups.
+  template <bool kLargest>
   float bound(In<float> x, int64_t size, int64_t k, int64_t groups) {
-    const F32 signs = splat(sign());
-    values_.assign(groups, -INFINITY);
+    values_.assign(groups, kLargest ? -INFINITY : INFINITY);
     float* const tops = values_.data();
-    for (int64_t at = 0, group = 0; at + kBlockSize <= size; at += kBlockSize) {
-      prefetch(x + at + kPrefetchDistance);
-      // A NaN may hide other values here, which only lowers the bound.
-      const F32 top = combine(each([&](int i) { return load(x + at + i * kLanes) * signs; }), kMax);
-      store(tops + group, kLarger(top, load(tops + group)));
-      group = group + kLanes == groups ? 0 : group + kLanes;
+    // A NaN may hide other values here, which only loosens the bound.
+    const auto better = [](F32 a, F32 b) { return kLargest ? max(a, b) : min(a, b); };
+    float* group = tops;
+    for (int64_t blocks = size / kBlockSize; blocks > 0; --blocks, x += kBlockSize) {
+      prefetch(x + kPrefetchDistance);
+      const F32 top = combine(each([&](int i) { return load(x + i * kLanes); }), better);
+      const F32 held = load(group);
+      store(group, beats<kLargest>(top, held) ? top : held);
+      group = group + kLanes == tops + groups ? tops : group + kLanes;
     }
-    for (float& top : values_) top *= signs[0];
     rank(tops, groups, k);
     return tops[order_[k - 1]];
   }
 
-  // Gathers the values that are no worse than `limit`, and every NaN.
-  void collect(In<float> x, int64_t size, int64_t k, float limit) {
-    const F32 signs = splat(sign()), limits = limit * signs;
-    const auto passes = [=](F32 values) { return ~(values * signs < limits); };
+  // Gathers the values that are no worse than the bound, and every NaN.
+  template <bool kLargest>
+  void collect(In<float> x, int64_t size, int64_t k, int64_t groups) {
+    const float limit = bound<kLargest>(x, size, k, groups);
     values_.clear();
     positions_.clear();
-    const auto add = [&](int64_t at, uint64_t lanes) {
-      for (; lanes != 0; lanes &= lanes - 1) {
-        positions_.push_back(at + std::countr_zero(lanes));
-        values_.push_back(x[positions_.back()]);
-      }
-    };
-    int64_t at = 0;
-    for (; at + kBlockSize <= size; at += kBlockSize) {
-      const auto part = [&](int i) { return passes(load(x + at + i * kLanes)); };
-      I32 any{};
-      unrolled<kInterleave>([&](int i) { any |= part(i); });
-      if (bits(any) == 0) continue;
-      uint64_t lanes = 0;
-      unrolled<kInterleave>([&](int i) { lanes |= uint64_t{bits(part(i))} << i * kLanes; });
-      add(at, lanes);
-      if (std::ssize(values_) > 2 * k + kMaxSpare) keep_best(x, k);
-    }
-    for (; at < size; at += kLanes) {
-      const int count = std::min<int64_t>(kLanes, size - at);
-      add(at, bits(passes(load_first(x + at, count, 0))) & ((1u << count) - 1));
-    }
+    for_each_passing(
+        x, size, [limit](F32 values) { return ~beats<kLargest>(splat(limit), values); },
+        [&](int64_t position) {
+          positions_.push_back(position);
+          values_.push_back(x[position]);
+          if (std::ssize(values_) > 2 * k + kMaxSpare) keep_best(x, k);
+        });
   }
 
   // Otherwise a row of ties would be gathered whole. Equal values stay in their order.
@@ -116,8 +108,7 @@ class Selector {
       order_.resize(padded);
     }
     for (int64_t at = 0; at < count; at += kLanes) {
-      const I32 keys =
-          keys_of(load_first(values + at, std::min<int64_t>(kLanes, count - at), 0), largest_);
+      const I32 keys = keys_of(load_lanes(values + at, lanes_for(count - at)), largest_);
       std::memcpy(&keys_[at], &keys, sizeof keys);
     }
     count <= kMaxCounted ? rank_by_counting(count) : rank_by_sorting(count, k);
@@ -177,12 +168,11 @@ template <class Int>
     positions[place] = {};
   }
   // Backwards with >=, so that of equal keys the earlier ends up in front.
-  for (int32_t position = size - 1; position >= 0; --position) {
-    const Block values = bundle.read(position);
+  bundle.read_backwards(size, [&](const Block& values, I32 position) {
     IntBlock keys, from;
     unrolled<kInterleave>([&](int i) {
       keys[i] = keys_of(values[i], largest);
-      from[i] = position + I32{};
+      from[i] = position;
     });
     for (int place = 0; place < k; ++place) {
       unrolled<kInterleave>([&](int i) {
@@ -193,7 +183,7 @@ template <class Int>
         from[i] = wins ? held_from : from[i];
       });
     }
-  }
+  });
   for (int place = 0; place < k; ++place) {
     unrolled<kInterleave>([&](int i) {
       places.keys[place][i] = best[place][i];

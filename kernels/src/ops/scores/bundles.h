@@ -38,6 +38,17 @@ struct Bundle {
     if (whole) return each([&](int i) { return load(starts[i] + at); });
     return each([&](int i) { return load_first(starts[i] + at, runs[i].count, 0); });
   }
+
+  // Calls `body(values, position)` for each position, the last first.
+  template <class Body>
+  [[gnu::always_inline]] void read_backwards(int32_t size, const Body& body) const {
+    const auto loop = [&](Bundle copy) __attribute__((always_inline)) {
+      I32 positions = size + I32{};
+      for (int64_t at = size - 1; at >= 0; --at) body(copy.read(at), positions -= 1);
+    };
+    // A copy stays in registers, and a constant `whole` takes its test out of the loop.
+    whole ? loop({runs, starts, stride, true}) : loop({runs, starts, stride, false});
+  }
 };
 
 // Copies kLanes of the `rows`, from `first` on, to a vector for each position.
