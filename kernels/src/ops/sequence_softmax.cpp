@@ -29,7 +29,7 @@ void sequence_softmax(Context& context, float* out, In<float> x, In<int64_t> off
     for (int64_t i = sequence_from(offsets, count, begin); offsets[i] < end; ++i) {
       const int64_t start = offsets[i], size = offsets[i + 1] - start;
       if (size > groups.kMaxSize) {
-        long_row<Probabilities>(out + start, x + start, size);
+        long_rows<Probabilities>(out + start, x + start, 1, size);
       } else if (size > 0) {
         groups.add(start, size);
       }

@@ -14,14 +14,14 @@ namespace lodserve::softmax_paths {
 
 template <class Form>
 void last_axis(float* out, In<float> x, int64_t rows, int64_t size) {
-  if (size <= kLanes) {
+  if (size <= kMaxShortRow) {
     short_rows<Form>(out, x, rows, size);
   } else if (size <= RowGroups<Form>::kMaxSize) {
     RowGroups<Form> groups(out, x);
     for (int64_t row = 0; row < rows; ++row) groups.add(row * size, size);
     groups.finish();
   } else {
-    for (int64_t row = 0; row < rows; ++row) long_row<Form>(out + row * size, x + row * size, size);
+    long_rows<Form>(out, x, rows, size);
   }
 }
 
@@ -29,9 +29,7 @@ template <class Form>
 void narrow_inner(float* out, In<float> x, int64_t planes, int64_t size, int inner) {
   const int64_t plane = size * inner;
   if (plane <= kMaxSmallPlane) return small_planes<Form>(out, x, planes, size, inner);
-  for (int64_t at = 0; at < planes * plane; at += plane) {
-    interleaved_slices<Form>(out + at, x + at, plane, inner);
-  }
+  interleaved_slices<Form>(out, x, planes, plane, inner);
 }
 
 template <class Form>
@@ -42,15 +40,16 @@ void wide_inner(Context& context, float* out, In<float> x, int64_t outer, int64_
   const int64_t tiles = std::max<int64_t>(1, inner / kTileWidth);
   parallel_for(context, outer * tiles, size * inner / tiles, [&](int64_t begin, int64_t end) {
     Strip strips[kTileStrips];
-    for (Strip& strip : strips) strip.stride = inner;
-    int filled = 0;
+    unsigned filled = 0;
+    int64_t latest = 0;
     const auto add = [&](int64_t start) {
-      strips[filled / kInterleave].starts[filled % kInterleave] = start;
+      strips[filled / kInterleave].place(filled % kInterleave, start);
+      latest = start;
       ++filled;
     };
     const auto flush = [&] {
-      while (filled % kInterleave != 0) add(strips[0].starts[0]);
-      tile<Form>(out, x, strips, std::exchange(filled, 0) / kInterleave, size);
+      while (filled % kInterleave != 0) add(latest);
+      tile<Form>(out, x, strips, std::exchange(filled, 0) / kInterleave, size, inner);
     };
     for (int64_t plane = begin / tiles; plane * tiles < end; ++plane) {
       const int64_t first = std::max<int64_t>(0, begin - plane * tiles), last = end - plane * tiles;

@@ -16,98 +16,108 @@ constexpr int kStripWidth = kInterleave * kLanes;
 
 // A block of columns. Its vectors may start anywhere, and may overlap.
 struct Strip {
-  std::array<int64_t, kInterleave> starts;
-  int64_t stride;
+  // In bytes, since NEON cannot scale an index by the size of a float.
+  std::array<int64_t, kInterleave> offsets;
 
-  static Strip contiguous(int64_t stride) {
-    Strip strip{{}, stride};
-    unrolled<kInterleave>([&](int i) { strip.starts[i] = i * kLanes; });
+  static Strip contiguous() {
+    Strip strip;
+    unrolled<kInterleave>([&](int i) { strip.place(i, i * kLanes); });
     return strip;
   }
 
-  Block read(In<float> from, int64_t row) const {
-    return each([&](int i) { return load(from + row * stride + starts[i]); });
+  void place(int vector, int64_t start) { offsets[vector] = start * int64_t{sizeof(float)}; }
+
+  Block read(In<float> row) const {
+    const auto* bytes = static_cast<const std::byte*>(row.address());
+    return each([&](int i) { return load(In<float>::at(bytes + offsets[i])); });
   }
 
-  void write(float* to, int64_t row, const Block& values) const {
-    unrolled<kInterleave>([&](int i) { store(to + row * stride + starts[i], values[i]); });
+  void write(float* row, const Block& values) const {
+    auto* bytes = reinterpret_cast<std::byte*>(row);
+    const auto to = offsets;
+    unrolled<kInterleave>(
+        [&](int i) { store(reinterpret_cast<float*>(bytes + to[i]), values[i]); });
   }
 };
 
-template <class Form>
-Block normalized(const Block& terms, const Block& scales) {
-  return each([&](int i) { return Form::normalized(terms[i], scales[i]); });
+inline Block highest(const Block& tops, const Block& values) {
+  return each([&](int i) { return max(tops[i], values[i]); });
 }
 
 // Writes the terms to `out`, which may be `x`, and returns the scales. `on_row` may prefetch.
 template <class Form, class OnRow>
-Block exponentiate(float* out, In<float> x, const Strip strip, int64_t size, const OnRow& on_row) {
-  Block tops = splat_block(-INFINITY);
-  for (int64_t row = 0; row < size; ++row) {
-    const Block values = strip.read(x, row);
-    tops = each([&](int i) { return max(tops[i], values[i]); });
-  }
-
-  std::array<LongSum, kInterleave> sums;
-  for (int64_t row = 0; row < size;) {
+Block exponentiate(float* out, In<float> x, const Strip strip, int64_t size, int64_t stride,
+                   const Block tops, const OnRow& on_row) {
+  const auto sum_rows = [&](int64_t row) {
     Block parts{};
     for (const int64_t end = std::min(size, row + LongSum::kPlainTerms); row < end; ++row) {
       on_row();
-      const Block values = strip.read(x, row);
+      const Block values = strip.read(x + row * stride);
       const Block shifted = each([&](int i) { return values[i] - tops[i]; });
       const Block powers = exp_nonpositive(shifted);
-      strip.write(out, row, Form::term(shifted, powers));
+      strip.write(out + row * stride, Form::term(shifted, powers));
       parts = each([&](int i) { return parts[i] + powers[i]; });
     }
+    return parts;
+  };
+  std::array<LongSum, kInterleave> sums;
+  for (int64_t row = 0; row < size; row += LongSum::kPlainTerms) {
+    const Block parts = sum_rows(row);
     unrolled<kInterleave>([&](int i) { sums[i].add(parts[i]); });
   }
   return each([&](int i) { return Form::scale(sums[i].total()); });
 }
 
 template <class Form>
-[[gnu::flatten]] void columns(float* out, In<float> x, const Strip strip, int64_t size) {
-  const Block scales = exponentiate<Form>(out, x, strip, size, [] {});
-  for (int64_t row = 0; row < size; ++row) {
-    strip.write(out, row, normalized<Form>(strip.read(out, row), scales));
+[[gnu::flatten]] void columns(float* out, In<float> x, const Strip strip, int64_t size,
+                              int64_t stride) {
+  Block tops = splat_block(-INFINITY);
+  for (int64_t at = 0; at < size * stride; at += stride) tops = highest(tops, strip.read(x + at));
+  const Block scales = exponentiate<Form>(out, x, strip, size, stride, tops, [] {});
+  for (float* row = out; row < out + size * stride; row += stride) {
+    strip.write(row, normalized<Form>(strip.read(row), scales));
   }
 }
 
 constexpr int kTileWidth = 128, kTileStrips = kTileWidth / kStripWidth;
 
 // Up to kTileStrips strips, worked on in a copy. Rows a power of two apart compete for the same
-// cache sets, so it pays to visit each just once, and for several lines.
+// cache sets, so it pays to read and write each value there just once.
 template <class Form>
-[[gnu::flatten]] void tile(float* out, In<float> x, const Strip* strips, int count, int64_t size) {
+[[gnu::flatten]] void tile(float* out, In<float> x, const Strip* strips, int count, int64_t size,
+                           int64_t stride) {
   constexpr int kMaxSize = 128;
   if (size > kMaxSize) {
-    for (int s = 0; s < count; ++s) columns<Form>(out, x, strips[s], size);
+    for (int s = 0; s < count; ++s) columns<Form>(out, x, strips[s], size, stride);
     return;
   }
   alignas(F32) float copy[kMaxSize * kTileWidth];
-  const Strip copied = Strip::contiguous(kTileWidth);
+  const Strip copied = Strip::contiguous();
   Block scales[kTileStrips];
 
-  for (int64_t row = 0; row < size; ++row) {
-    for (int s = 0; s < count; ++s)
-      copied.write(copy + s * kStripWidth, row, strips[s].read(x, row));
-  }
   // Meanwhile fetch the output and the next tile. Along the rows is twice as fast as down them.
-  int64_t row_start = strips[0].starts[0] + kLanes - 1;
-  unsigned column = 0;
-  const auto fetch_more = [&, stride = strips[0].stride] {
-    prefetch<kStripWidth, kL2>(x + row_start + column + kTileWidth);
-    prefetch<kStripWidth, kL2>(In<float>(out) + row_start + column);
-    column = (column + kStripWidth) % kTileWidth;
-    if (column == 0) row_start += stride;
+  int64_t ahead = strips[0].offsets[0] / int64_t{sizeof(float)} + kLanes - 1;
+  unsigned fetched = 0;
+  const auto fetch_more = [&] {
+    prefetch<kStripWidth, kL2>(x + ahead + kTileWidth);
+    prefetch<kStripWidth, kL2>(In<float>(out) + ahead);
+    ahead += kStripWidth + (++fetched % kTileStrips == 0 ? stride - kTileWidth : 0);
   };
   for (int s = 0; s < count; ++s) {
-    float* strip = copy + s * kStripWidth;
-    scales[s] = exponentiate<Form>(strip, strip, copied, size, fetch_more);
+    const Strip strip = strips[s];
+    float* terms = copy + s * kStripWidth;
+    Block tops = splat_block(-INFINITY);
+    for (int64_t row = 0; row < size; ++row) {
+      const Block values = strip.read(x + row * stride);
+      tops = highest(tops, values);
+      copied.write(terms + row * kTileWidth, values);
+    }
+    scales[s] = exponentiate<Form>(terms, terms, copied, size, kTileWidth, tops, fetch_more);
   }
   for (int64_t row = 0; row < size; ++row) {
     for (int s = 0; s < count; ++s) {
-      strips[s].write(out, row,
-                      normalized<Form>(copied.read(copy + s * kStripWidth, row), scales[s]));
+      const Block terms = copied.read(copy + row * kTileWidth + s * kStripWidth);
+      strips[s].write(out + row * stride, normalized<Form>(terms, scales[s]));
     }
   }
 }
@@ -140,7 +150,7 @@ template <class Form>
       unrolled<kLanes>([&](int i) { store(square + i * kPlanes, vectors[i]); });
     });
     for (float* column = copy; column < copy + inner * kPlanes; column += kPlanes) {
-      columns<Form>(column, column, Strip::contiguous(inner * kPlanes), size);
+      columns<Form>(column, column, Strip::contiguous(), size, inner * kPlanes);
     }
     for_each_square([&](float* square, const auto& start) {
       const auto vectors =

@@ -5,7 +5,7 @@
 
 #include <initializer_list>
 
-#include "simd/vector.h"
+#include "simd/block.h"
 
 namespace lodserve::softmax_paths {
 
@@ -42,5 +42,10 @@ struct Logarithms {
 
   static F32 normalized(F32 term, F32 scale) { return term - scale; }
 };
+
+template <class Form>
+Block normalized(const Block& terms, const Block& scales) {
+  return each([&](int i) { return Form::normalized(terms[i], scales[i]); });
+}
 
 }  // namespace lodserve::softmax_paths

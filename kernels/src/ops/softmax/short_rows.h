@@ -1,5 +1,4 @@
-// Softmax of rows no longer than a vector: each lane takes a row, so nothing is reduced across
-// lanes.
+// Softmax of short rows: each lane takes a row, so nothing is reduced across lanes.
 #pragma once
 
 #include <algorithm>
@@ -12,47 +11,59 @@ namespace lodserve::softmax_paths {
 
 using namespace simd;
 
+// Each size has code of its own, which keeps a vector for each column.
+constexpr int kMaxShortRow = 16;
+
+// A pass takes enough sets of kLanes rows to have vectors to interleave.
+template <int kSize>
+constexpr int kSetsOfPass = std::max(1, kInterleave / kSize);
+
+// Whole passes over `count` values, or more. Like Columns, it touches up to kLanes beyond them.
+// Despite `flatten`, GCC leaves the larger lambdas as calls unless it is told otherwise.
 template <class Form, int kSize>
-[[gnu::flatten]] void short_rows_of(float* out, In<float> x, int64_t rows) {
-  constexpr int kSets = std::max(1, kInterleave / kSize), kSetValues = kLanes * kSize;
+[[gnu::flatten, gnu::noinline]] void short_passes(float* out, In<float> x, int64_t count) {
+  constexpr int kSets = kSetsOfPass<kSize>, kSetValues = kLanes * kSize;
   constexpr int kStride = kSets * kSetValues;
 
-  for (int64_t at = 0, count = rows * kSize; at < count; at += kStride) {
-    // Columns overshoots, so the last rows go through a buffer. They get the same arithmetic.
-    float buffer[kStride + kLanes];
-    const bool buffered = count - at < std::ssize(buffer);
-    const size_t bytes = sizeof(float) * std::min<int64_t>(count - at, kStride);
-    if (buffered) [[unlikely]] {
-      std::ranges::fill(buffer, 0);
-      std::memcpy(buffer, (x + at).address(), bytes);
-    }
-
-    prefetch<kStride>(x + at + kPrefetchDistance);
-    prefetch<kStride>(In<float>(out) + at + kPrefetchDistance);
+  for (const float* end = out + count; out < end; out += kStride, x += kStride) {
+    prefetch<kStride>(x + kPrefetchDistance);
+    prefetch<kStride>(In<float>(out) + kPrefetchDistance);
     Vectors<kSets * kSize> values;
-    unrolled<kSets>([&](int set) {
-      const auto columns = Columns<kSize>::load((buffered ? buffer : x + at) + set * kSetValues);
+    unrolled<kSets>([&](int set) __attribute__((always_inline)) {
+      const auto columns = Columns<kSize>::load(x + set * kSetValues);
       const F32 top = combine(columns, kMax);
       unrolled<kSize>([&](int i) { values[set * kSize + i] = columns[i] - top; });
     });
     const auto all_powers = exp_nonpositive(values);
-    unrolled<kSets>([&](int set) {
+    unrolled<kSets>([&](int set) __attribute__((always_inline)) {
       const auto powers = each<kSize>([&](int i) { return all_powers[set * kSize + i]; });
       const F32 scale = Form::scale(combine(powers, kAdd));
-      Columns<kSize>::store(
-          (buffered ? buffer : out + at) + set * kSetValues, each<kSize>([&](int i) {
-            return Form::normalized(Form::term(values[set * kSize + i], powers[i]), scale);
-          }));
+      Columns<kSize>::store(out + set * kSetValues, each<kSize>([&](int i) {
+                              return Form::normalized(
+                                  Form::term(values[set * kSize + i], powers[i]), scale);
+                            }));
     });
-
-    if (buffered) std::memcpy(out + at, buffer, bytes);
   }
 }
 
-// `size` is from 1 to kLanes.
+template <class Form, int kSize>
+void short_rows_of(float* out, In<float> x, int64_t rows) {
+  constexpr int kStride = kSetsOfPass<kSize> * kLanes * kSize;
+  const int64_t whole = std::max<int64_t>(0, rows * kSize - kLanes) / kStride * kStride;
+  short_passes<Form, kSize>(out, x, whole);
+
+  // The last rows go through buffers, and get the same arithmetic.
+  const int64_t rest = rows * kSize - whole;
+  float last[2 * kStride + kLanes] = {}, results[std::size(last)];
+  std::memcpy(last, (x + whole).address(), sizeof(float) * rest);
+  short_passes<Form, kSize>(results, last, rest);
+  std::memcpy(out + whole, results, sizeof(float) * rest);
+}
+
+// `size` is from 1 to kMaxShortRow.
 template <class Form>
 void short_rows(float* out, In<float> x, int64_t rows, int64_t size) {
-  unrolled<kLanes>([&](auto i) {
+  unrolled<kMaxShortRow>([&](auto i) {
     if (size == i + 1) short_rows_of<Form, i + 1>(out, x, rows);
   });
 }
