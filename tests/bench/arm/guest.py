@@ -26,9 +26,12 @@ OPERATORS = {
     matrix_nms: {"matrix_nms"},
     pixels: {"prepare_image"},
 }
+RUNTIME = "ONNX Runtime"
 
 
 class Reference(peers.Peer):
+    """A peer that is never left out: if it is missing, the run fails."""
+
     installed = True
 
 
@@ -77,7 +80,7 @@ def trace(call, path):
 def measure(row, folder):
     row.copy = False
     if row.op == "softmax":
-        row.peers = [peer for peer in row.peers if peer.column == "ONNX Runtime"]
+        row.peers = [Reference(p.column, p.prepare) for p in row.peers if p.column == RUNTIME]
         row.peers += [on_ncnn(row.inputs["X"], row.attrs["axis"], packing) for packing in (1, 4)]
         sides = row.checked_sides()
     else:
@@ -89,7 +92,7 @@ def measure(row, folder):
         ],
         "elements": max(np.asarray(tensor).size for tensor in row.inputs.values()),
         "maps": Path("/proc/self/maps").read_text(),
-        "versions": peers.versions(["ONNX Runtime"]) | {"ncnn": ncnn.__version__},
+        "versions": peers.versions([RUNTIME]) | {"ncnn": ncnn.__version__},
     }
 
 
