@@ -21,6 +21,7 @@ _ROUNDS = 20
 _WARM, _LAST = slice(2, 7), slice(-5, None)  # The rounds that are compared.
 _MOST_GROWTH = 0.05
 _SETTLING_SECONDS = 20
+_RESTING_SECONDS = 90
 
 
 class Usage(NamedTuple):
@@ -39,6 +40,9 @@ class Usage(NamedTuple):
         """Memory swings by a tenth with large messages; loaders and sockets come and go."""
         mebibytes, threads, descriptors = zip(*usages, strict=True)
         return cls(mean(mebibytes), median_low(threads), median_low(descriptors))
+
+    def exceeds(self, other):
+        return self.threads > other.threads or self.descriptors > other.descriptors
 
     def __str__(self):
         return f"{self.mebibytes:.1f} MiB, {self.threads} threads, {self.descriptors} descriptors"
@@ -64,6 +68,8 @@ async def drive(server, pipelines, options):
                 f"{driver.reloads:4} reloads: {usages[-1]}",
                 flush=True,
             )
+        if options.flatness:
+            usages.append(await at_rest(server, Usage.typical(usages[_WARM])))
     finally:
         await driver.close()
     return usages
@@ -78,6 +84,14 @@ async def watch(server, calls):
     return Usage.typical(samples)
 
 
+async def at_rest(server, warm):
+    """gRPC adds a thread when all of its own are busy, and retires it after some idle time."""
+    give_up = time.monotonic() + _RESTING_SECONDS
+    while (usage := Usage.of(server.process.pid)).exceeds(warm) and time.monotonic() < give_up:
+        await asyncio.sleep(1)
+    return usage
+
+
 async def reconcile(server, ledger):
     """Calls that were given up may still be on their way."""
     give_up = time.monotonic() + _SETTLING_SECONDS
@@ -86,15 +100,16 @@ async def reconcile(server, ledger):
         await asyncio.sleep(0.1)
 
 
-def growths(usages):
+def growths(rounds_and_rest):
+    *usages, rest = rounds_and_rest
     warm, last = Usage.typical(usages[_WARM]), Usage.typical(usages[_LAST])
     growth = last.mebibytes / warm.mebibytes - 1
-    print(f"after warm-up: {warm}\nat the end:    {last}\nmemory: {growth:+.1%}")
+    print(f"after warm-up: {warm}\nat the end:    {last}\nthen at rest:  {rest}")
+    print(f"memory: {growth:+.1%}")
     if growth > _MOST_GROWTH:
         yield f"memory grew by more than {_MOST_GROWTH:.0%}"
-    for name in ("threads", "descriptors"):
-        if getattr(last, name) > max(getattr(usage, name) for usage in usages[_WARM]):
-            yield f"the number of {name} grew"
+    if rest.exceeds(warm):
+        yield "threads or descriptors were left behind"
 
 
 def main():
