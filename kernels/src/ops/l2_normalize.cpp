@@ -11,7 +11,7 @@ using namespace scores;
 // 1 / max(norm, epsilon), or 0 where float32 cannot be trusted: squares may have overflowed,
 // underflowed or been NaN.
 F32 scales_of(F32 squares, float epsilon) {
-  F32 norms;
+  F32 norms{};
   for (int lane = 0; lane < kLanes; ++lane) norms[lane] = std::sqrt(squares[lane]);
   norms = norms < epsilon ? splat(epsilon) : norms;
   return (norms > 1e-14f) & (norms < 1e30f) ? 1 / norms : F32{};
