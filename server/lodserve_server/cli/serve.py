@@ -7,9 +7,7 @@ from click.core import ParameterSource
 
 from lodserve_kernels import isa
 from lodserve_proto.errors import LodserveError
-from lodserve_server.cores.plan import plan_cores
 from lodserve_server.logs import logging_to_stderr
-from lodserve_server.memory import memory_limit
 from lodserve_server.settings import Settings, defaults_for
 
 
@@ -42,6 +40,8 @@ def serve(**values: Any) -> None:
 
 def _run(settings: Settings) -> None:
     isa.current()  # First, for a clear error where the kernels are missing.
+    from lodserve_server.cores.plan import plan_cores
+    from lodserve_server.memory import memory_limit
     from lodserve_server.server import run_server
 
     source = click.get_current_context().get_parameter_source
