@@ -167,7 +167,9 @@ def test_the_watcher_outlives_any_failure_and_frees_old_versions(tmp_path, monke
         ("raise ValueError('caf\\udce9')", "caf?"),
     ],
 )
-def test_a_loading_error_is_fit_for_clients(tmp_path, monkeypatch, source, ending):
+def test_a_loading_error_is_fit_for_clients(tmp_path, monkeypatch, caplog, source, ending):
+    # A parallel run cannot pass on a captured log that holds a lone surrogate.
+    caplog.set_level("CRITICAL", logger="lodserve_server")
     write_pipeline(tmp_path / "ne" / "mine", CALLS_F, steps_py=source)
     monkeypatch.chdir(tmp_path)
 

@@ -15,12 +15,13 @@ LODSERVE = [sys.executable, "-m", "lodserve_server"]
 PATIENCE_SECONDS = 60
 # The default limit on work would refuse slow_call.
 DEFAULTS = {"LODSERVE_PORT": "0", "LODSERVE_METRICS_PORT": "0", "LODSERVE_MAX_WORK": str(10**15)}
+_START_SECONDS = 300  # Enough for an emulated server on a busy machine.
 READY = re.compile(r'^Try: |^(\{.*"message": "serving".*\})$', re.M)
 
 
-def wait_until(condition):
+def wait_until(condition, seconds=PATIENCE_SECONDS):
     """Polls until `condition` gives something true, and returns that."""
-    give_up = time.monotonic() + PATIENCE_SECONDS
+    give_up = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < give_up, "the condition never held"
         time.sleep(0.01)
@@ -39,7 +40,10 @@ class Server:
             env={**os.environ, **DEFAULTS, **(env or {})},
         )
         try:
-            wait_until(lambda: READY.search(self.output()) or self.process.poll() is not None)
+            wait_until(
+                lambda: READY.search(self.output()) or self.process.poll() is not None,
+                _START_SECONDS,
+            )
             assert self.process.poll() is None, self.output()
         except BaseException:
             self.close()
