@@ -85,7 +85,7 @@ async def watch(server, calls):
 
 
 async def at_rest(server, warm):
-    """gRPC adds a thread when all of its own are busy, and retires it after some idle time."""
+    """Loaders and sockets come and go, so only what outlasts the calls counts."""
     give_up = time.monotonic() + _RESTING_SECONDS
     while (usage := Usage.of(server.process.pid)).exceeds(warm) and time.monotonic() < give_up:
         await asyncio.sleep(1)
