@@ -163,4 +163,8 @@ async def _refusal(method: Any, timeout: float | None) -> grpc.RpcError | None:
         await method(iter(()), timeout=timeout).read()
     except grpc.RpcError as error:
         return error
+    except asyncio.CancelledError:
+        # gRPC cancels the call itself if the connection ends as it finishes writing.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
     return None
