@@ -162,7 +162,9 @@ async def _refusal(method: Any, timeout: float | None) -> grpc.RpcError | None:
     try:
         await method(iter(()), timeout=timeout).read()
     except grpc.RpcError as error:
-        return error
+        # Any other error is this call's own, such as a stopping server's cancellation.
+        if error.code() in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAUTHENTICATED):
+            return error
     except asyncio.CancelledError:
         # gRPC cancels the call itself if the connection ends as it finishes writing.
         if (task := asyncio.current_task()) and task.cancelling():

@@ -168,9 +168,10 @@ def test_what_ends_a_stream_is_a_typed_error(stream):
         if result.index == 50:
             server.process.terminate()
 
-    with Server("--max-message-size", "1MiB") as server:
+    # The frame fits one write: grpc.aio can lose the status of a stream that ends during one.
+    with Server("--max-message-size", "8KiB") as server:
         with pytest.raises(lodserve.TooLargeError):
-            stream(server.address, pytest.fail, "reshape", numbered([0], 2**19), SHAPE)
+            stream(server.address, pytest.fail, "reshape", numbered([0], 2**12), SHAPE)
         with pytest.raises(lodserve.UnavailableError):
             stream(server.address, stop, "reshape", numbered(itertools.count()), SHAPE)
         assert server.process.wait(60) == 0
