@@ -36,9 +36,21 @@ class MemoryGauge:
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
         self._at_rest = self._without_streams = self._latest = self._resident()
         self._outside_heap = self._at_rest - (_allocated() or 0)
+        self._needs_blocks = False
 
     def close(self) -> None:
         os.close(self._statm)
+
+    def note_large_message(self) -> None:
+        self._needs_blocks = True
+
+    async def keep_tidy(self) -> None:
+        """Gives freed blocks back now and then, or the process would stay at its largest size."""
+        while True:
+            await asyncio.sleep(_TIDY_SECONDS)
+            if not self._needs_blocks:
+                _release_free_memory()
+            self._needs_blocks = False
 
     def read(self, *, quiet: bool, streaming: bool) -> Pressure:
         """What stays in use while all is `quiet`, such as a new model, is the size at rest.
@@ -94,9 +106,10 @@ def keep_large_blocks() -> None:
     trim_threshold, mmap_threshold, arena_max = -1, -3, -8
     if mallopt := getattr(_LIBC, "mallopt", None):
         mallopt(mmap_threshold, 32 * MIB)
-        mallopt(trim_threshold, 64 * MIB)
-        # Each arena may keep that much, and gRPC's threads would make many.
-        mallopt(arena_max, 2)
+        # One message is held up to four times over. The gauge gives it back.
+        mallopt(trim_threshold, 256 * MIB)
+        # Further arenas unmap their heaps as soon as they are empty, whatever the threshold.
+        mallopt(arena_max, 1)
 
 
 class _Mallinfo(ctypes.Structure):
@@ -110,13 +123,6 @@ def _allocated() -> int | None:
     mallinfo.restype = _Mallinfo
     _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo().figures
     return int(mapped + in_arenas)
-
-
-async def keep_tidy() -> None:
-    """Gives freed blocks back now and then, or the process would stay at its largest size."""
-    while True:
-        await asyncio.sleep(_TIDY_SECONDS)
-        _release_free_memory()
 
 
 def _release_free_memory() -> None:

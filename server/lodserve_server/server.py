@@ -24,7 +24,7 @@ from lodserve_server.cores.keeper import CoreKeeper
 from lodserve_server.cores.plan import CorePlan
 from lodserve_server.liveness import Liveness
 from lodserve_server.logs import fields
-from lodserve_server.memory import MemoryGauge, keep_large_blocks, keep_tidy
+from lodserve_server.memory import MemoryGauge, keep_large_blocks
 from lodserve_server.metrics.board import BoardCollector
 from lodserve_server.metrics.collector import ServerCollector
 from lodserve_server.metrics.exporter import export_metrics
@@ -70,11 +70,12 @@ async def _serve(settings: Settings) -> None:
 
         cores.listeners.append(lambda _: path.scheduler.follow_pool())
         liveness = Liveness(pool, settings.stuck_after)
-        _run_beside(stack, cores.keep(), liveness.watch(), liveness.feed_systemd(), keep_tidy())
+        _run_beside(stack, cores.keep(), liveness.watch(), liveness.feed_systemd())
 
         pipelines = await _load_pipelines(path, cores, stack)
 
         gauge = stack.enter_context(closing(MemoryGauge(path.admission.max_bytes)))
+        _run_beside(stack, gauge.keep_tidy())
         traffic = stack.enter_context(closing(Traffic(path, gauge, stopping)))
         rpcs = RpcCollector()
         inference = InferenceService(path, cores, pipelines, stopping)

@@ -54,6 +54,8 @@ def byte_stream(converse: _Converse) -> Method:
 
     async def counted(wire: Wire) -> None:
         traffic = wire.traffic
+        if refusal := traffic.refusal(wire.context):
+            await wire.abort(refusal)
         traffic.admit_stream()
         traffic.streams += 1
         traffic.calls += 1
@@ -98,19 +100,23 @@ def bidi_stream(
 
 
 def _unary_handler(answer: _Answer, counts: RpcCounts, infers: bool, traffic: Traffic) -> Handler:
-    admit = traffic.admit_call if infers else traffic.admit_query
     admission, sending = traffic.path.admission, traffic.sending
 
     def sent(wire: Wire, size: int, task: object) -> None:
-        admission.bytes -= size
+        admission.hold(-size)
         traffic.calls -= infers
         del sending[wire]
 
     async def handle(requests: object, context: Context) -> bytes:
         wire, request = Wire(context, counts, traffic, not infers), None
+        if not infers:
+            traffic.admit_query()
+        elif refusal := traffic.refusal(context):
+            counts.count_end(refusal[0].name)
+            traffic.record_refusal(refusal)
+            await wire.abort(refusal)
         traffic.calls += infers
         try:
-            admit()
             if (request := await wire.read()) is None:
                 raise CancelledError(_NO_MESSAGE)
             reply = await answer(request, context)
@@ -126,7 +132,7 @@ def _unary_handler(answer: _Answer, counts: RpcCounts, infers: bool, traffic: Tr
             counts.sent += 1
             counts.handled["OK"] += 1
             # gRPC sends the reply after the return, in this same task.
-            admission.bytes += len(reply)
+            admission.hold(len(reply))
             sending[wire] = monotonic()
             task: Any = asyncio.current_task()
             task.add_done_callback(partial(sent, wire, len(reply)))

@@ -108,7 +108,7 @@ class _Stream:
 
     def _hold(self, size: int) -> None:
         self._held += size
-        self._admission.bytes += size
+        self._admission.hold(size)
 
     async def _write(self, reader: asyncio.Task[None]) -> None:
         turns = self._turns

@@ -12,7 +12,7 @@ from lodserve_server.logs import fields
 from lodserve_server.memory import MemoryGauge, Pressure
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.connections import hang_up
-from lodserve_server.services.wire import Wire, status_of
+from lodserve_server.services.wire import Context, Status, Wire, status_of
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,19 @@ DROP_REASONS = ("slow_request", "unread_reply", "idle_stream", "memory")
 _CHECK_SECONDS = 0.02
 # While others are being refused, a slow client gets this share of its time.
 _CROWDED_PATIENCE = 0.1
+# After memory was short. A long queue would fill it again at once, for no more answers.
+_SHORT_QUEUE_SECONDS = 2
+_SECONDS_BETWEEN_REFUSAL_LINES = 10
+
 _SHORT_OF_MEMORY = "the server is busy: uploads and calls fill its memory (--max-in-flight-size)"
+_TOO_MANY = (
+    "the server is busy: it has more calls than --max-queue, --max-in-flight-size or their "
+    "deadlines allow"
+)
+# Built once: under overload, there are several refusals for each answer.
+_FULL = status_of(errors.OverloadedError(_SHORT_OF_MEMORY))
+_SHEDDING = status_of(errors.OverloadedError(_TOO_MANY))
+_STOPPING = status_of(errors.UnavailableError("the server is stopping"))
 
 
 class Traffic:
@@ -35,6 +47,8 @@ class Traffic:
         self._timer: asyncio.TimerHandle | None = None
         self._interrupting: dict[Wire, asyncio.Task[None]] = {}
         self._pressure = Pressure.NONE
+        self._refused = 0
+        self._next_refusal_line = 0.0
         self.path = path
         self.calls = 0  # Inference calls and streams, from their headers to their last byte.
         self.streams = 0
@@ -53,18 +67,27 @@ class Traffic:
         if self._pressure is Pressure.CRITICAL:
             raise errors.OverloadedError(_SHORT_OF_MEMORY)
 
-    def admit_call(self) -> None:
-        """Refusing now, before the message is read, costs almost nothing."""
+    def refusal(self, context: Context) -> Status | None:
+        """Why an inference call or stream must end now, before any of it is read."""
         if self._timer is None:
             self._wake()
         if self._stopping.is_set():
-            raise errors.UnavailableError("the server is stopping")
+            return _STOPPING
         if self._pressure:
-            raise errors.OverloadedError(_SHORT_OF_MEMORY)
-        self.path.admission.check_unread()
+            return _FULL
+        return _SHEDDING if self.path.admission.sheds(context.time_remaining) else None
+
+    def record_refusal(self, status: Status) -> None:
+        """Even a suppressed log line for each would make refusals a fifth dearer."""
+        code, why, _ = status
+        self.path.stats.unknown.requests[code.name] += 1
+        self._refused += 1
+        if (now := monotonic()) >= self._next_refusal_line:
+            self._next_refusal_line = now + _SECONDS_BETWEEN_REFUSAL_LINES
+            facts = fields(code=code.name, error=why, total=self._refused)
+            log.warning("refusing calls unread", extra=facts)
 
     def admit_stream(self) -> None:
-        self.admit_call()
         if self.streams >= (most := self._settings.max_streams):
             raise errors.OverloadedError(
                 f"the server is busy: it has no room for another stream (--max-streams {most})"
@@ -78,13 +101,19 @@ class Traffic:
         if self._timer:
             self._timer.cancel()
 
-    def check(self) -> None:
+    def note_large_message(self) -> None:
+        self._gauge.note_large_message()
+        self._check()  # Joining it held the loop, while other uploads went on.
+
+    def _check(self) -> None:
         admission = self.path.admission
         # Pressure ends the calls by refusing new ones, but a stream may never fall silent.
         quiet = self.calls == self.streams and not self.uploading
         self._pressure = self._gauge.read(
             quiet=quiet, streaming=bool(self.streams or self.listening)
         )
+        if self._pressure:
+            admission.shed(_SHORT_QUEUE_SECONDS)
         if self._pressure >= Pressure.SEVERE:
             self._shed()
 
@@ -109,7 +138,7 @@ class Traffic:
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._tick_if_needed)
-        self.check()
+        self._check()
 
     def _tick_if_needed(self) -> None:
         self._timer = None

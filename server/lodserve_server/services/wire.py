@@ -48,7 +48,7 @@ class Wire:
             return None
         self.counts.received += 1
         if len(message) > _LARGE_MESSAGE:
-            self.traffic.check()  # Joining it held the loop, while other uploads went on.
+            self.traffic.note_large_message()
         return message
 
     def abandon_read(self) -> None:
