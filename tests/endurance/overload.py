@@ -13,7 +13,9 @@ import sys
 import time
 import urllib.request
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 import numpy as np
@@ -34,6 +36,7 @@ DEADLINE = 2.0
 LEAST_SHARE_OF_PEAK = 0.8
 LONGEST_PROBE = 1.0
 CHANNELS = 8
+SPAWN = multiprocessing.get_context("spawn")
 
 
 @dataclass
@@ -61,14 +64,22 @@ MIXES = {
 
 
 class Load:
-    def __init__(self, address):
+    def __init__(self, address, kinds=(), seed=0):
         options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
         options += [("grpc.enable_retries", 0)]
         self._channels = [grpc.aio.insecure_channel(address, options) for _ in range(CHANNELS)]
         self._methods = [channel.unary_unary(RUN) for channel in self._channels]
-        self._random = random.Random(0)
+        self._random = random.Random(seed)
         self._deck = []
-        self.kinds = []
+        self.kinds = list(kinds)
+
+    async def connect(self):
+        for channel in self._channels:
+            await channel.channel_ready()
+
+    async def close(self):
+        for channel in self._channels:
+            await channel.close()
 
     async def learn(self, name, share, call):
         kind = Kind(name, share, encode_request(*call, None))
@@ -120,6 +131,37 @@ class Load:
         return tally
 
 
+def offer(address, rate, seconds, together, kind, seed):
+    """In a process for each kind. Copying a large request would hold up the other calls, so that
+    it always came after a lull, and was let in more often than they."""
+
+    async def send():
+        load = Load(address, [kind], seed)
+        await load.connect()
+        together.wait(timeout=60)
+        tally = await load.open_loop(rate * kind.share, seconds)
+        await load.close()
+        return tally
+
+    return uvloop.run(send())
+
+
+class Crowd:
+    """Independent senders, one for each kind of call."""
+
+    def __init__(self, address, kinds):
+        self._address, self._kinds = address, kinds
+        self._processes = ProcessPoolExecutor(len(kinds), SPAWN)
+        self._manager = SPAWN.Manager()
+        self._random = random.Random(0)
+
+    def wave(self, rate, seconds):
+        together = self._manager.Barrier(len(self._kinds))
+        seeds = [self._random.random() for _ in self._kinds]
+        send = partial(offer, self._address, rate, seconds, together)
+        return sum(self._processes.map(send, self._kinds, seeds), Counter())
+
+
 def probe(address, metrics_url, slowest, failures):
     """In a process of its own, so that the load's event loop does not delay it."""
     health = health_pb2_grpc.HealthStub(grpc.insecure_channel(address))
@@ -152,12 +194,12 @@ async def waves(server, options, slowest):
     callers = max(trials, key=lambda count: trials[count]["work"])
     print(f"peak: {trials[callers]['calls'] / seconds:.0f} calls/s, with {callers} callers")
     print("wave offered  calls   work  busy  late  health  metrics")
-    totals, peaks = Counter(), Counter()
+    crowd, totals, peaks = Crowd(server.address, load.kinds), Counter(), Counter()
     for wave in range(1, options.waves + 1):
         # Taken anew for each wave, as a machine's speed drifts.
         peak = await load.closed_loop(callers, seconds)
         slowest[:] = [0, 0]
-        tally = await load.open_loop(options.times * peak["calls"] / seconds, seconds)
+        tally = crowd.wave(options.times * peak["calls"] / seconds, seconds)
         after = await load.closed_loop(1, 0.5)
         totals, peaks = totals + tally, peaks + peak
         probes = f"{slowest[0]:6.2f}s {slowest[1]:7.2f}s"
@@ -183,9 +225,8 @@ def summary(tally, peak):
 
 
 async def judge(server, options):
-    spawn = multiprocessing.get_context("spawn")
-    slowest, failures = spawn.Array("d", 2), spawn.Value("i")
-    prober = spawn.Process(
+    slowest, failures = SPAWN.Array("d", 2), SPAWN.Value("i")
+    prober = SPAWN.Process(
         target=probe, args=(server.address, server.metrics_url, slowest, failures)
     )
     prober.start()
