@@ -32,8 +32,11 @@ class Usage(NamedTuple):
     @classmethod
     def of(cls, pid):
         process = Path(f"/proc/{pid}")
-        resident = int(re.search(r"VmRSS:\s+(\d+)", (process / "status").read_text())[1])
-        return cls(resident / 1024, *(len([*(process / n).iterdir()]) for n in ("task", "fd")))
+        # Mapped files are left out: the system may take them back, which would hide a leak.
+        own = re.findall(r"(?:RssAnon|VmSwap):\s+(\d+)", (process / "status").read_text())
+        return cls(
+            sum(map(int, own)) / 1024, *(len([*(process / n).iterdir()]) for n in ("task", "fd"))
+        )
 
     @classmethod
     def typical(cls, usages):
@@ -41,14 +44,12 @@ class Usage(NamedTuple):
         mebibytes, threads, descriptors = zip(*usages, strict=True)
         return cls(mean(mebibytes), median_low(threads), median_low(descriptors))
 
-    def exceeds(self, other):
-        return self.threads > other.threads or self.descriptors > other.descriptors
-
     def __str__(self):
         return f"{self.mebibytes:.1f} MiB, {self.threads} threads, {self.descriptors} descriptors"
 
 
 async def drive(server, pipelines, options):
+    """Returns what grew."""
     driver, usages, started = Driver(server.address, pipelines, options.seed), [], time.monotonic()
     mix = {name: (STEADY | FICKLE)[name] for name in options.only or STEADY | FICKLE}
     rounds = _ROUNDS if options.flatness else 2
@@ -69,10 +70,13 @@ async def drive(server, pipelines, options):
                 flush=True,
             )
         if options.flatness:
-            usages.append(await at_rest(server, Usage.typical(usages[_WARM])))
+            descriptors = await at_rest(server, usages, "descriptors")
     finally:
         await driver.close()
-    return usages
+    if not options.flatness:
+        return []
+    # gRPC retires a spare thread after 20 s without work, which open connections keep giving it.
+    return [*growths(usages, await at_rest(server, usages, "threads"), descriptors)]
 
 
 async def watch(server, calls):
@@ -84,12 +88,14 @@ async def watch(server, calls):
     return Usage.typical(samples)
 
 
-async def at_rest(server, warm):
+async def at_rest(server, usages, counted):
     """Loaders and sockets come and go, so only what outlasts the calls counts."""
-    give_up = time.monotonic() + _RESTING_SECONDS
-    while (usage := Usage.of(server.process.pid)).exceeds(warm) and time.monotonic() < give_up:
+    warm = getattr(Usage.typical(usages[_WARM]), counted)
+    for _ in range(_RESTING_SECONDS):
+        if (count := getattr(Usage.of(server.process.pid), counted)) <= warm:
+            break
         await asyncio.sleep(1)
-    return usage
+    return count
 
 
 async def reconcile(server, ledger):
@@ -100,15 +106,14 @@ async def reconcile(server, ledger):
         await asyncio.sleep(0.1)
 
 
-def growths(rounds_and_rest):
-    *usages, rest = rounds_and_rest
+def growths(usages, threads, descriptors):
     warm, last = Usage.typical(usages[_WARM]), Usage.typical(usages[_LAST])
     growth = last.mebibytes / warm.mebibytes - 1
-    print(f"after warm-up: {warm}\nat the end:    {last}\nthen at rest:  {rest}")
-    print(f"memory: {growth:+.1%}")
+    print(f"after warm-up: {warm}\nat the end:    {last}")
+    print(f"then at rest:  {threads} threads, {descriptors} descriptors\nmemory: {growth:+.1%}")
     if growth > _MOST_GROWTH:
         yield f"memory grew by more than {_MOST_GROWTH:.0%}"
-    if rest.exceeds(warm):
+    if threads > warm.threads or descriptors > warm.descriptors:
         yield "threads or descriptors were left behind"
 
 
@@ -127,11 +132,10 @@ def main():
         flags = ["--pipelines", pipelines, "--reload-interval", 0.05]
         with Server(*flags, "--max-message-size", MAX_MESSAGE_SIZE) as server:
             try:
-                usages = uvloop.run(drive(server, pipelines, options))
+                failures = uvloop.run(drive(server, pipelines, options))
             except Exception:
                 print("The end of the server's log:", server.output()[-2000:], sep="\n")
                 raise
-            failures = [*growths(usages)] if options.flatness else []
             if code := server.stop():
                 failures.append(f"the server exited with status {code}")
             failures += re.findall(r"^.*(?:Traceback| ERROR ).*$", server.output(), re.M)[:5]
