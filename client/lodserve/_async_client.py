@@ -20,7 +20,7 @@ from lodserve._async_stream import AsyncStream
 from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
 from lodserve._frames import FrameResult, Inputs, Ledger, checked_frames
 from lodserve._messages import Result, decode_reply, encode_request
-from lodserve._retries import Retries, has_lost_its_status
+from lodserve._retries import Retries
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import CancelledError, LodserveError, UnavailableError
 from lodserve_proto.tensor import Input
@@ -73,10 +73,7 @@ class AsyncClient(BaseClient):
         except grpc.RpcError as error:
             if error is ledger.source_error:
                 raise
-            cause = (
-                await _refusal(method, options["timeout"]) if has_lost_its_status(error) else None
-            )
-            raise self._translate(cause or error) from cause or error
+            raise self._translate(error) from error
         except asyncio.CancelledError:
             self._raise_if_closed()
             raise
@@ -155,18 +152,3 @@ class AsyncClient(BaseClient):
         task = asyncio.current_task()
         if self._closed and task and not task.cancelling():
             raise CancelledError("the client is closed") from None
-
-
-async def _refusal(method: Any, timeout: float | None) -> grpc.RpcError | None:
-    """What a new stream meets. It sends no frame, so its status cannot be lost."""
-    try:
-        await method(iter(()), timeout=timeout).read()
-    except grpc.RpcError as error:
-        # Any other error is this call's own, such as a stopping server's cancellation.
-        if error.code() in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAUTHENTICATED):
-            return error
-    except asyncio.CancelledError:
-        # gRPC cancels the call itself if the connection ends as it finishes writing.
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-    return None

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from lodserve._frames import ENDED_EARLY, FrameResult, Inputs, Ledger
+from lodserve._true_status import TrueStatus
 from lodserve_proto.errors import UnavailableError
 
 
@@ -21,6 +22,7 @@ class AsyncStream:
 
     async def results(self, method: Any) -> AsyncGenerator[FrameResult, None]:
         call = method()
+        status = TrueStatus(call)
         call.add_done_callback(lambda _: self._news.set())
         tasks = [asyncio.create_task(self._pump()), asyncio.create_task(self._send(call))]
         try:
@@ -30,6 +32,10 @@ class AsyncStream:
                 await call.read()  # Lets the server end the stream as OK.
             if self._ledger.source_error:
                 raise self._ledger.source_error
+        except grpc.RpcError as error:
+            if error is self._ledger.source_error:
+                raise
+            raise await status.behind(error) from None
         finally:
             call.cancel()
             for task in tasks:

@@ -168,10 +168,11 @@ def test_what_ends_a_stream_is_a_typed_error(stream):
         if result.index == 50:
             server.process.terminate()
 
-    # The frame fits one write: grpc.aio can lose the status of a stream that ends during one.
     with Server("--max-message-size", "8KiB") as server:
-        with pytest.raises(lodserve.TooLargeError):
-            stream(server.address, pytest.fail, "reshape", numbered([0], 2**12), SHAPE)
+        # The larger ones are still being written when the stream ends.
+        for size in [2**12, 2**18, 2**22] * 3:
+            with pytest.raises(lodserve.TooLargeError, match="--max-message-size"):
+                stream(server.address, pytest.fail, "reshape", numbered([0, 1], size), SHAPE)
         with pytest.raises(lodserve.UnavailableError):
             stream(server.address, stop, "reshape", numbered(itertools.count()), SHAPE)
         assert server.process.wait(60) == 0
