@@ -34,6 +34,10 @@ def _setting(default: Any, doc: str, **option: Any) -> Any:
     return field(default=default, metadata={"help": doc, **option})
 
 
+def _count(least: int, most: int | None = None) -> dict[str, Any]:
+    return {"type": click.IntRange(least, most), "metavar": "COUNT"}
+
+
 def _bare_host(text: str) -> str:
     return text.removeprefix("[").removesuffix("]")
 
@@ -81,10 +85,7 @@ class Settings:
         metavar="SECONDS",
     )
     max_image_pixels: int = _setting(
-        50_000_000,
-        "The most pixels in the encoded images of one call.",
-        type=click.IntRange(1),
-        metavar="COUNT",
+        50_000_000, "The most pixels in the encoded images of one call.", **_count(1)
     )
     max_message_size: int = _setting(
         64 * MIB, "The largest request or reply.", type=ByteSize(2**31 - 1), show_default="64MiB"
@@ -95,35 +96,19 @@ class Settings:
         type=ByteSize(),
         show_default="256KiB",
     )
-    max_tensors: int = _setting(
-        1024,
-        "The most input tensors in a call.",
-        type=click.IntRange(1, UNLIMITED),
-        metavar="COUNT",
-    )
-    max_rank: int = _setting(
-        8, "The most dimensions of an input.", type=click.IntRange(1, 32), metavar="COUNT"
-    )
-    max_lod_depth: int = _setting(
-        8, "The most LoD levels of an input.", type=click.IntRange(0, 32), metavar="COUNT"
-    )
+    max_tensors: int = _setting(1024, "The most input tensors in a call.", **_count(1, UNLIMITED))
+    max_rank: int = _setting(8, "The most dimensions of an input.", **_count(1, 32))
+    max_lod_depth: int = _setting(8, "The most LoD levels of an input.", **_count(0, 32))
     max_values: int = _setting(
         4_000_000,
         "The most LoD offsets, indices and listed values in a message.",
-        type=click.IntRange(1, UNLIMITED),
-        metavar="COUNT",
+        **_count(1, UNLIMITED),
     )
     max_strings: int = _setting(
-        250_000,
-        "The most strings in a message's tensors.",
-        type=click.IntRange(1, UNLIMITED),
-        metavar="COUNT",
+        250_000, "The most strings in a message's tensors.", **_count(1, UNLIMITED)
     )
     max_work: int = _setting(
-        4_000_000_000,
-        "The most steps of work that one operator may take.",
-        type=click.IntRange(1, UNLIMITED),
-        metavar="COUNT",
+        4_000_000_000, "The most steps of work that one operator may take.", **_count(1, UNLIMITED)
     )
     max_output_size: int = _setting(
         256 * MIB,
@@ -131,12 +116,8 @@ class Settings:
         type=ByteSize(),
         show_default="256MiB",
     )
-    max_queue: int = _setting(
-        256, "How many calls may wait for a worker.", type=click.IntRange(0), metavar="COUNT"
-    )
-    max_streams: int = _setting(
-        256, "How many streams may be open.", type=click.IntRange(0), metavar="COUNT"
-    )
+    max_queue: int = _setting(256, "How many calls may wait for a worker.", **_count(0))
+    max_streams: int = _setting(256, "How many streams may be open.", **_count(0))
     max_in_flight_size: int | None = _setting(
         None,
         "The most bytes in all requests and replies together.",
@@ -159,10 +140,7 @@ class Settings:
         False, "Let clients on this box pass tensors in /dev/shm.", is_flag=True
     )
     max_shared_regions: int = _setting(
-        64,
-        "How many regions of shared memory may be registered.",
-        type=click.IntRange(1),
-        metavar="COUNT",
+        64, "How many regions of shared memory may be registered.", **_count(1)
     )
     max_shared_size: int = _setting(
         1024 * MIB, "The most bytes in all those regions.", type=ByteSize(), show_default="1GiB"
