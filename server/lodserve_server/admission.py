@@ -1,10 +1,7 @@
 """Refuses work early, rather than queue it without bound."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
-from time import monotonic
 
 from lodserve_kernels.pool import Pool
 from lodserve_proto.errors import OverloadedError, TooLargeError
@@ -18,15 +15,15 @@ UNADMITTED_BYTES = MIB // 4
 # The rest of a timeout is for the way back, and for the error of the estimate.
 _USABLE_SHARE_OF_TIMEOUT = 0.5
 _NEWEST_WEIGHT = 0.1
-# Requests that are read only to be refused may come this fast, which costs about 1% of a core.
-_WASTED_BYTES_PER_SECOND = 5e6
-_WASTED_CALLS_PER_SECOND = 10
-# For each worker. Shedding leaves this queue, or workers would idle while the next request arrives.
-_SHORT_QUEUE = 4
 
 
-class _WouldBeLateError(OverloadedError):
-    pass
+class WouldBeLateError(OverloadedError):
+    def __init__(self, ahead: int, expected: float, timeout: float) -> None:
+        super().__init__(
+            f"the server is busy: behind {ahead} others, this call would take "
+            f"about {expected:.2g} s of the {timeout:.2g} s that it has left"
+        )
+        self.timeout = timeout
 
 
 @dataclass(slots=True)
@@ -54,29 +51,9 @@ class Admission:
         # gRPC's copies of a message take up to twice its size again.
         self.max_bytes = settings.max_in_flight_size or memory_limit() // 4
         self.bytes = 0  # Requests, outputs, and replies that are not sent yet.
-        self._shed_until = 0.0
-        self._shed_timeouts = 0.0  # Calls with more time than this are spared.
 
-    def sheds(self, time_remaining: Callable[[], float | None]) -> bool:
-        """Whether to refuse a call unread, though its size and target are still unknown."""
-        if self.in_flight <= _SHORT_QUEUE * self._pool.size or monotonic() >= self._shed_until:
-            return False
-        timeout = time_remaining()
-        return (math.inf if timeout is None else timeout) <= self._shed_timeouts
-
-    def note_refused(self, error: OverloadedError, size: int, timeout: float | None) -> None:
-        """Reading a request only to refuse it takes time from useful work, so its like are shed."""
-        seconds = max(size / _WASTED_BYTES_PER_SECOND, 1 / _WASTED_CALLS_PER_SECOND)
-        if timeout is not None and isinstance(error, _WouldBeLateError):
-            self.shed(seconds, 2 * timeout)  # The request took some of its time to arrive.
-        else:
-            self.shed(seconds)
-
-    def shed(self, seconds: float, timeouts_up_to: float = math.inf) -> None:
-        now = monotonic()
-        earlier = self._shed_timeouts if now < self._shed_until else 0
-        self._shed_timeouts = max(earlier, timeouts_up_to)
-        self._shed_until = max(self._shed_until, now + seconds)
+    def calls_per_worker(self) -> float:
+        return self.in_flight / self._pool.size
 
     def enter(self, line: Line, timeout: float | None) -> float:
         """Returns the seconds of work that the call joins. `leave` must follow."""
@@ -93,10 +70,7 @@ class Admission:
         if timeout is not None and line.calls >= workers:
             expected = backlog * line.share_of_backlog
             if expected > timeout * _USABLE_SHARE_OF_TIMEOUT:
-                raise _WouldBeLateError(
-                    f"the server is busy: behind {self.in_flight} others, this call would take "
-                    f"about {expected:.2g} s of the {timeout:.2g} s that it has left"
-                )
+                raise WouldBeLateError(self.in_flight, expected, timeout)
         self.in_flight += 1
         line.calls += 1
         return backlog

@@ -77,8 +77,6 @@ class RequestPath:
             self._record_failure(abandonment(remaining), stats, metadata)
             raise
         except Exception as cause:
-            if isinstance(cause, errors.OverloadedError):
-                admission.note_refused(cause, len(exchange.message), timeout)
             # In a variable, the error would form a cycle with this frame and keep the request.
             raise self._record_failure(cause, stats, metadata) from None
 

@@ -16,6 +16,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from http.client import HTTPException
 
 import grpc
 import numpy as np
@@ -36,6 +37,7 @@ DEADLINE = 2.0
 LEAST_SHARE_OF_PEAK = 0.8
 LONGEST_PROBE = 1.0
 CHANNELS = 8
+BURST = 32  # Small calls at once, after each wave.
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -93,11 +95,14 @@ class Load:
         kind.answer, kind.seconds = reply[:-TIMINGS_SIZE], min(times)
         self.kinds.append(kind)
 
-    async def call(self, tally, end):
+    def _draw(self):
         if not self._deck:
             self._deck = [kind for kind in self.kinds for _ in range(round(100 * kind.share))]
             self._random.shuffle(self._deck)
-        kind = self._deck.pop()
+        return self._deck.pop()
+
+    async def call(self, tally, end, kind=None):
+        kind = kind or self._draw()
         try:
             reply = await self._random.choice(self._methods)(kind.request, timeout=DEADLINE)
         except grpc.RpcError as error:
@@ -118,6 +123,11 @@ class Load:
                 await self.call(tally, end)
 
         await asyncio.gather(*(caller() for _ in range(callers)))
+        return tally
+
+    async def burst(self, calls):
+        tally = Counter()
+        await asyncio.gather(*(self.call(tally, 0, self.kinds[0]) for _ in range(calls)))
         return tally
 
     async def open_loop(self, rate, seconds):
@@ -179,7 +189,7 @@ def probe(address, metrics_url, slowest, failures):
             started = time.perf_counter()
             try:
                 ask()
-            except (AssertionError, OSError, grpc.RpcError):
+            except (AssertionError, OSError, HTTPException, grpc.RpcError):
                 failures.value += 1
             slowest[index] = max(slowest[index], time.perf_counter() - started)
         time.sleep(0.5)
@@ -201,6 +211,7 @@ async def waves(server, options, slowest):
         slowest[:] = [0, 0]
         tally = crowd.wave(options.times * peak["calls"] / seconds, seconds)
         after = await load.closed_loop(1, 0.5)
+        burst = await load.burst(BURST if options.mix == "mixed" else 1)
         totals, peaks = totals + tally, peaks + peak
         probes = f"{slowest[0]:6.2f}s {slowest[1]:7.2f}s"
         print(f"{wave:4} {summary(tally, peak)} {probes}", flush=True)
@@ -208,6 +219,10 @@ async def waves(server, options, slowest):
             yield f"wave {wave}: answers were {surprises}"
         if after.keys() - {"calls", "work", "OK"}:
             yield f"wave {wave}: it did not recover at once: {dict(after)}"
+        if burst.keys() - {"OK"}:
+            yield f"wave {wave}: it then refused a burst: {dict(burst)}"
+        if not min(slowest):
+            yield f"wave {wave}: the probes did not run"
         if max(slowest) > LONGEST_PROBE:
             yield f"wave {wave}: a probe took {max(slowest):.2f} s"
     print(f" all {summary(totals, peaks)}")

@@ -1,6 +1,5 @@
 """Shedding: by bytes in flight, by the wait that a call would have, and while stopping."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -56,66 +55,6 @@ def test_a_call_that_would_wait_past_its_deadline_is_refused():
         admission.enter(line, timeout=0.7)
     assert admission.enter(line, timeout=None) == pytest.approx(0.8, abs=1e-3)
     admission.enter(admission.lines["other"], timeout=0.01)
-
-
-def queued(calls):
-    admission = Admission(SimpleNamespace(size=1), Settings())
-    line = admission.lines["slow"]
-    for _ in range(100):
-        line.learn(compute_seconds=1, seconds=1, backlog=0)
-    for _ in range(calls):
-        admission.enter(line, None)
-    return admission, line
-
-
-def test_after_a_refusal_calls_are_shed_unread_until_the_queue_is_short():
-    admission, line = queued(5)
-    assert not admission.sheds(lambda: None)
-    admission.note_refused(lodserve.OverloadedError(), 1 << 40, timeout=1)
-    assert admission.sheds(lambda: None)
-    assert admission.sheds(lambda: 3600)
-    admission.leave(line, 0)
-    assert not admission.sheds(lambda: None)
-
-
-def test_a_hurried_call_sheds_only_its_like():
-    admission, line = queued(5)
-    with pytest.raises(lodserve.OverloadedError) as late:
-        admission.enter(line, timeout=1)
-    admission.note_refused(late.value, 1 << 40, timeout=1)
-    assert admission.sheds(lambda: 1.1)
-    assert not admission.sheds(lambda: 30)
-    assert not admission.sheds(lambda: None)
-
-
-def test_shedding_ends_by_itself():
-    admission, _ = queued(5)
-    admission.note_refused(lodserve.OverloadedError(), 1000, timeout=None)
-    wait_until(lambda: not admission.sheds(lambda: None))
-
-
-def test_calls_shed_unread_are_busy_counted_and_logged_once():
-    with (
-        Server("--max-queue", 8, "--cores", min(os.sched_getaffinity(0))) as server,
-        grpc.insecure_channel(server.address) as channel,
-        Client(server.address, retries=0) as client,
-    ):
-        run = channel.unary_unary(RUN)
-        endless = [run.future(encode_request(*slow_call(), None)) for _ in range(9)]
-        wait_until(lambda: server.metric("lodserve_in_flight_requests") == 9)
-        with pytest.raises(lodserve.OverloadedError, match="its queue is full"):
-            client.run("softmax", floats(60 * MIB))
-        for _ in range(3):
-            with pytest.raises(lodserve.OverloadedError, match="more calls than --max-queue"):
-                client.run("softmax", floats(4))
-        with pytest.raises(lodserve.OverloadedError, match="more calls than --max-queue"):
-            list(client.stream("softmax", [floats(4)]))
-        assert server.metric("lodserve_requests_total", code="RESOURCE_EXHAUSTED") >= 4
-        assert server.output().count("refusing calls unread") == 1
-        for call in endless:
-            call.cancel()
-        wait_until(lambda: server.metric("lodserve_in_flight_requests") == 0)
-        client.run("softmax", floats(4))
 
 
 def test_a_stopping_server_reports_so_and_refuses_new_calls_until_it_is_drained():

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import closing, contextmanager, suppress
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -220,3 +221,21 @@ def test_a_stream_that_waits_for_its_answer_is_not_idle(impatient):
         finally:
             release.set()
     assert "the frame's timeout" in str(result.error)
+
+
+def test_freed_memory_is_kept_only_while_large_messages_come(monkeypatch):
+    periods, released = iter(["large", "small", "large", "large", "small"]), []
+    passed = []
+
+    async def period(_):
+        if (kind := next(periods, None)) is None:
+            raise asyncio.CancelledError
+        passed.append(kind)
+        if kind == "large":
+            gauge.note_large_message()
+
+    monkeypatch.setattr(memory, "asyncio", SimpleNamespace(sleep=period))
+    monkeypatch.setattr(memory, "_release_free_memory", lambda: released.append(len(passed)))
+    with closing(memory.MemoryGauge(128 * MIB)) as gauge, pytest.raises(asyncio.CancelledError):
+        asyncio.run(gauge.keep_tidy())
+    assert released == [2, 5]

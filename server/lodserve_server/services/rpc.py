@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.message import Message
 
 from lodserve_proto import codec
-from lodserve_proto.errors import CancelledError, LodserveError, TooLargeError
+from lodserve_proto.errors import CancelledError, LodserveError, OverloadedError, TooLargeError
 from lodserve_proto.wording import byte_size
 from lodserve_server.metrics.rpcs import RpcCounts
 from lodserve_server.request_path import abandonment
@@ -54,9 +54,8 @@ def byte_stream(converse: _Converse) -> Method:
 
     async def counted(wire: Wire) -> None:
         traffic = wire.traffic
-        if refusal := traffic.refusal(wire.context):
+        if refusal := traffic.refusal(wire.context, of_stream=True):
             await wire.abort(refusal)
-        traffic.admit_stream()
         traffic.streams += 1
         traffic.calls += 1
         try:
@@ -112,8 +111,8 @@ def _unary_handler(answer: _Answer, counts: RpcCounts, infers: bool, traffic: Tr
         if not infers:
             traffic.admit_query()
         elif refusal := traffic.refusal(context):
-            counts.count_end(refusal[0].name)
-            traffic.record_refusal(refusal)
+            counts.count_end(code := refusal[0].name)
+            traffic.path.stats.unknown.requests[code] += 1
             await wire.abort(refusal)
         traffic.calls += infers
         try:
@@ -125,6 +124,8 @@ def _unary_handler(answer: _Answer, counts: RpcCounts, infers: bool, traffic: Tr
             counts.count_end(code := _code_of(error, context))
             if infers and request is None:
                 traffic.path.record_unread(code, error, context.invocation_metadata)
+            if isinstance(error, OverloadedError) and request is not None:
+                traffic.shedding.note_refused(error, len(request))
             if not isinstance(error, LodserveError):
                 raise
             status = status_of(error)

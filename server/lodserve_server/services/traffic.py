@@ -13,6 +13,7 @@ from lodserve_server.memory import MemoryGauge, Pressure
 from lodserve_server.request_path import RequestPath
 from lodserve_server.services.connections import hang_up
 from lodserve_server.services.wire import Context, Status, Wire, status_of
+from lodserve_server.shedding import Shedding
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Traffic:
         self._refused = 0
         self._next_refusal_line = 0.0
         self.path = path
+        self.shedding = Shedding(path.admission)
         self.calls = 0  # Inference calls and streams, from their headers to their last byte.
         self.streams = 0
         self.dropped: Counter[str] = Counter(dict.fromkeys(DROP_REASONS, 0))
@@ -67,31 +69,20 @@ class Traffic:
         if self._pressure is Pressure.CRITICAL:
             raise errors.OverloadedError(_SHORT_OF_MEMORY)
 
-    def refusal(self, context: Context) -> Status | None:
+    def refusal(self, context: Context, *, of_stream: bool = False) -> Status | None:
         """Why an inference call or stream must end now, before any of it is read."""
         if self._timer is None:
             self._wake()
         if self._stopping.is_set():
-            return _STOPPING
+            return self._logged(_STOPPING)
         if self._pressure:
-            return _FULL
-        return _SHEDDING if self.path.admission.sheds(context.time_remaining) else None
-
-    def record_refusal(self, status: Status) -> None:
-        """Even a suppressed log line for each would make refusals a fifth dearer."""
-        code, why, _ = status
-        self.path.stats.unknown.requests[code.name] += 1
-        self._refused += 1
-        if (now := monotonic()) >= self._next_refusal_line:
-            self._next_refusal_line = now + _SECONDS_BETWEEN_REFUSAL_LINES
-            facts = fields(code=code.name, error=why, total=self._refused)
-            log.warning("refusing calls unread", extra=facts)
-
-    def admit_stream(self) -> None:
-        if self.streams >= (most := self._settings.max_streams):
-            raise errors.OverloadedError(
-                f"the server is busy: it has no room for another stream (--max-streams {most})"
-            )
+            return self._logged(_FULL)
+        if self.shedding.refuses(context.time_remaining):
+            return self._logged(_SHEDDING)
+        if of_stream and self.streams >= (most := self._settings.max_streams):
+            why = f"the server is busy: it has no room for another stream (--max-streams {most})"
+            return self._logged(status_of(errors.OverloadedError(why)))
+        return None
 
     async def drained(self) -> None:
         while self.calls:
@@ -113,7 +104,7 @@ class Traffic:
             quiet=quiet, streaming=bool(self.streams or self.listening)
         )
         if self._pressure:
-            admission.shed(_SHORT_QUEUE_SECONDS)
+            self.shedding.start(_SHORT_QUEUE_SECONDS)
         if self._pressure >= Pressure.SEVERE:
             self._shed()
 
@@ -130,6 +121,16 @@ class Traffic:
         ):
             message = f"the stream was idle for {most:g} s (--idle-timeout)"
             self._drop(idle, "idle_stream", errors.DeadlineExceededError(message))
+
+    def _logged(self, refusal: Status) -> Status:
+        """A log record for each, even a suppressed one, would add much to a refusal's cost."""
+        self._refused += 1
+        if (now := monotonic()) >= self._next_refusal_line:
+            self._next_refusal_line = now + _SECONDS_BETWEEN_REFUSAL_LINES
+            code, why, _ = refusal
+            facts = fields(code=code.name, error=why, total=self._refused)
+            log.warning("refusing calls unread", extra=facts)
+        return refusal
 
     def _wake(self) -> None:
         # A second reading tells that the first one is steady.

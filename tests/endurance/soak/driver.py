@@ -123,7 +123,8 @@ class Driver:
         # The server's timer may fire first, and reset the call.
         if answer.code in (*_TOO_LATE, "CANCELLED"):
             self._allow_call(caller.protocol.unary, case)
-            self.ledger.allow(REQUESTS, case.target, "RESOURCE_EXHAUSTED")
+            for target in (case.target, UNKNOWN):  # Refused once read, or unread.
+                self.ledger.allow(REQUESTS, target, "RESOURCE_EXHAUSTED")
             self.ledger.allow(HANDLED, caller.protocol.unary, "ResourceExhausted")
         else:
             self._settle_call(caller, case, answer)
