@@ -1,5 +1,4 @@
 import asyncio
-from contextlib import suppress
 
 import pytest
 import uvloop
@@ -14,8 +13,7 @@ def test_the_operation_ends_before_a_cancellation_takes_effect(run, fails, cance
     ended = []
 
     async def operation(future):
-        with suppress(OSError):
-            await future
+        await future  # It returns even if the future fails.
         ended.append(True)
         return future.result()
 

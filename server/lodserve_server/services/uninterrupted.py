@@ -24,17 +24,25 @@ class _Uncancellable:
 
 @types.coroutine
 def uninterrupted(operation: Coroutine[Any, Any, _Result]) -> Generator[Any, None, _Result]:
-    """Runs `operation` to its end. A cancellation then takes the place of its outcome."""
+    """Runs `operation` to its end. A cancellation then takes the place of its outcome.
+
+    gRPC frees a batch only if the await on it returns. So a failed future is passed off as a
+    finished one, which suits a read (it then has no message) and an abort, but not a write.
+    """
     cancelled = False
     try:
+        future = operation.send(None)
         while True:
-            future = operation.send(None)
             try:
                 yield None if future is None else _Uncancellable(future)
             except asyncio.CancelledError:
                 cancelled = True
             except Exception:
-                pass  # The operation gets it from its future.
+                pass  # It is the future's, and is dealt with below.
+            if future is not None and future.done() and future.exception():
+                future = operation.throw(StopIteration())  # The future's iterator "returns".
+            else:
+                future = operation.send(None)
     except StopIteration as end:
         result: _Result = end.value
         return result

@@ -70,7 +70,7 @@ class Wire:
 
     async def abort(self, status: Status) -> NoReturn:
         try:
-            await self.context.abort(*status)
+            await uninterrupted(self.context.abort(*status))
         except grpc.aio.InternalError:
             raise asyncio.CancelledError from None
 
@@ -78,7 +78,7 @@ class Wire:
         """Ends the call from outside, and with it the read."""
         if self in self._waiting:
             with suppress(grpc.aio.BaseError):
-                await self.context.abort(*status)
+                await uninterrupted(self.context.abort(*status))
 
 
 def status_of(error: LodserveError) -> Status:
