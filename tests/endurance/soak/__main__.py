@@ -34,9 +34,8 @@ class Usage(NamedTuple):
         process = Path(f"/proc/{pid}")
         # Mapped files are left out: the system may take them back, which would hide a leak.
         own = re.findall(r"(?:RssAnon|VmSwap):\s+(\d+)", (process / "status").read_text())
-        return cls(
-            sum(map(int, own)) / 1024, *(len([*(process / n).iterdir()]) for n in ("task", "fd"))
-        )
+        resident = sum(map(int, own))
+        return cls(resident / 1024, *(len([*(process / n).iterdir()]) for n in ("task", "fd")))
 
     @classmethod
     def typical(cls, usages):
@@ -44,12 +43,14 @@ class Usage(NamedTuple):
         mebibytes, threads, descriptors = zip(*usages, strict=True)
         return cls(mean(mebibytes), median_low(threads), median_low(descriptors))
 
+    def exceeds(self, other):
+        return self.threads > other.threads or self.descriptors > other.descriptors
+
     def __str__(self):
         return f"{self.mebibytes:.1f} MiB, {self.threads} threads, {self.descriptors} descriptors"
 
 
 async def drive(server, pipelines, options):
-    """Returns what grew."""
     driver, usages, started = Driver(server.address, pipelines, options.seed), [], time.monotonic()
     mix = {name: (STEADY | FICKLE)[name] for name in options.only or STEADY | FICKLE}
     rounds = _ROUNDS if options.flatness else 2
@@ -70,13 +71,10 @@ async def drive(server, pipelines, options):
                 flush=True,
             )
         if options.flatness:
-            descriptors = await at_rest(server, usages, "descriptors")
+            usages.append(await at_rest(server, Usage.typical(usages[_WARM])))
     finally:
         await driver.close()
-    if not options.flatness:
-        return []
-    # gRPC retires a spare thread after 20 s without work, which open connections keep giving it.
-    return [*growths(usages, await at_rest(server, usages, "threads"), descriptors)]
+    return usages
 
 
 async def watch(server, calls):
@@ -88,14 +86,12 @@ async def watch(server, calls):
     return Usage.typical(samples)
 
 
-async def at_rest(server, usages, counted):
+async def at_rest(server, warm):
     """Loaders and sockets come and go, so only what outlasts the calls counts."""
-    warm = getattr(Usage.typical(usages[_WARM]), counted)
-    for _ in range(_RESTING_SECONDS):
-        if (count := getattr(Usage.of(server.process.pid), counted)) <= warm:
-            break
+    give_up = time.monotonic() + _RESTING_SECONDS
+    while (usage := Usage.of(server.process.pid)).exceeds(warm) and time.monotonic() < give_up:
         await asyncio.sleep(1)
-    return count
+    return usage
 
 
 async def reconcile(server, ledger):
@@ -106,14 +102,15 @@ async def reconcile(server, ledger):
         await asyncio.sleep(0.1)
 
 
-def growths(usages, threads, descriptors):
+def growths(rounds_and_rest):
+    *usages, rest = rounds_and_rest
     warm, last = Usage.typical(usages[_WARM]), Usage.typical(usages[_LAST])
     growth = last.mebibytes / warm.mebibytes - 1
-    print(f"after warm-up: {warm}\nat the end:    {last}")
-    print(f"then at rest:  {threads} threads, {descriptors} descriptors\nmemory: {growth:+.1%}")
+    print(f"after warm-up: {warm}\nat the end:    {last}\nthen at rest:  {rest}")
+    print(f"memory: {growth:+.1%}")
     if growth > _MOST_GROWTH:
         yield f"memory grew by more than {_MOST_GROWTH:.0%}"
-    if threads > warm.threads or descriptors > warm.descriptors:
+    if rest.exceeds(warm):
         yield "threads or descriptors were left behind"
 
 
@@ -132,10 +129,11 @@ def main():
         flags = ["--pipelines", pipelines, "--reload-interval", 0.05]
         with Server(*flags, "--max-message-size", MAX_MESSAGE_SIZE) as server:
             try:
-                failures = uvloop.run(drive(server, pipelines, options))
+                usages = uvloop.run(drive(server, pipelines, options))
             except Exception:
                 print("The end of the server's log:", server.output()[-2000:], sep="\n")
                 raise
+            failures = [*growths(usages)] if options.flatness else []
             if code := server.stop():
                 failures.append(f"the server exited with status {code}")
             failures += re.findall(r"^.*(?:Traceback| ERROR ).*$", server.output(), re.M)[:5]
