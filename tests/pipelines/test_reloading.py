@@ -1,12 +1,17 @@
 """Reloads that hang, and very many of them."""
 
+import asyncio
 import os
+import threading
+import time
 from pathlib import Path
 
 import pytest
 
 from lodserve import Client
-from support.pipelines import scaling_model, write_pipeline
+from lodserve_server.catalog import Catalog
+from lodserve_server.pipelines import watcher
+from support.pipelines import RESOURCES, scaling_model, write_pipeline
 from support.server import Server, wait_until
 
 RELOADS = int(os.environ.get("LODSERVE_TEST_RELOADS", 50))
@@ -82,9 +87,30 @@ def test_reloads_leak_nothing(server, client, root):
     resident, threads, files, modules = reload(range(1, 21))
     after = reload(range(21, 21 + RELOADS))
     assert after[0] < 1.05 * resident
-    assert after[1] <= threads + 8  # The pools of gRPC and asyncio grow a little.
+    assert after[1] <= threads + 8  # gRPC's pool grows for a while.
     assert after[2] <= files + 2  # A scan may be under way.
     assert after[3] == modules
+
+
+def test_scans_that_overlap_loads_leave_no_more_threads(root, monkeypatch):
+    scanners, fingerprint = set(), watcher._fingerprint
+
+    def slow_fingerprint(folder):
+        scanners.add(threading.current_thread())
+        time.sleep(0.02)
+        return fingerprint(folder)
+
+    async def load_while_scanning():
+        watching = watcher.Watcher(root, RESOURCES, Catalog())
+        scans = [asyncio.create_task(watching.watch(0)) for _ in range(2)]
+        while len([each for each in watching.states.values() if each.loaded_at]) < 3:
+            await asyncio.sleep(0.01)
+        for scan in scans:
+            scan.cancel()
+
+    monkeypatch.setattr(watcher, "_fingerprint", slow_fingerprint)
+    asyncio.run(load_while_scanning())
+    assert len(scanners) == 1
 
 
 def test_a_load_that_hangs_holds_up_nothing_else(server, client, root):

@@ -34,6 +34,9 @@ _ABSOLUTE_FOLDERS = re.compile(r"""(?<![^\s'"(=])/(?:[^\s/'"]+/)+""")
 
 _Fingerprint = frozenset[tuple[str, int, int, int]]
 
+# asyncio's own executor adds a thread whenever two jobs happen to overlap, and never retires it.
+_scanner = ThreadPoolExecutor(1, "lodserve-scan")
+
 
 @dataclass
 class PipelineState:
@@ -79,7 +82,7 @@ class Watcher:
             for name, state in list(self.states.items()):
                 if state.sized_for is None or state.sized_for is self._resources:
                     continue
-                now = await asyncio.to_thread(_fingerprint, self._root / name)
+                now = await asyncio.wrap_future(_scanner.submit(_fingerprint, self._root / name))
                 if now == state.tried and name in self.states and name not in self._loads:
                     await self._load(name, now, _TURN_SECONDS)
 
@@ -90,7 +93,7 @@ class Watcher:
         while True:
             await asyncio.sleep(interval)
             try:
-                found = await asyncio.to_thread(self._scan)
+                found = await asyncio.wrap_future(_scanner.submit(self._scan))
                 await self._follow(found, before)
                 before = found
             except OSError as error:
@@ -143,7 +146,7 @@ class Watcher:
         thread = ThreadPoolExecutor(1)
         try:
             pipeline = await asyncio.wrap_future(thread.submit(_proven, folder, resources))
-            has_changed = await asyncio.to_thread(_fingerprint, folder) != state.tried
+            now = await asyncio.wrap_future(_scanner.submit(_fingerprint, folder))
         except Exception as error:  # No thread could be started.
             pipeline = error
         finally:
@@ -154,7 +157,7 @@ class Watcher:
             # The traceback is in a cycle that holds the models, and an idle server collects none.
             asyncio.get_running_loop().call_soon(gc.collect)
             return
-        if has_changed and state.loaded_at:
+        if now != state.tried and state.loaded_at:
             state.tried = None  # The next scans will tell.
             return
         self._catalog.install(pipeline)
