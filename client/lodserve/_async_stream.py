@@ -30,17 +30,15 @@ class AsyncStream:
                 yield result
             with suppress(grpc.RpcError):
                 await call.read()  # Lets the server end the stream as OK.
-            if self._ledger.source_error:
-                raise self._ledger.source_error
         except grpc.RpcError as error:
-            if error is self._ledger.source_error:
-                raise
             raise await status.behind(error) from None
         finally:
             call.cancel()
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+        if self._ledger.source_error:
+            raise self._ledger.source_error
 
     async def _next(self, call: Any) -> FrameResult | None:
         ledger = self._ledger

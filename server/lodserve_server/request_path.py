@@ -87,13 +87,13 @@ class RequestPath:
             log_success(metadata, stats.name, timings)
         return reply
 
-    def record_unread(self, code: str, cause: BaseException, metadata: Metadata) -> None:
+    def count_unread(self, code: str) -> None:
         """For a call that ended before its message, and so its target, was known."""
-        stats = self.stats.unknown
-        if isinstance(cause, errors.LodserveError):
-            self._record_failure(cause, stats, metadata)
-        else:
-            stats.requests[code] += 1
+        self.stats.unknown.requests[code] += 1
+
+    def record_unread(self, error: errors.LodserveError, metadata: Metadata) -> None:
+        """Also logs it."""
+        self._record_failure(error, self.stats.unknown, metadata)
 
     def queue_depth(self) -> int:
         return self.pool.queue_depth() + self.scheduler.queue_depth()

@@ -112,7 +112,7 @@ def _unary_handler(answer: _Answer, counts: RpcCounts, infers: bool, traffic: Tr
             traffic.admit_query()
         elif refusal := traffic.refusal(context):
             counts.count_end(code := refusal[0].name)
-            traffic.path.stats.unknown.requests[code] += 1
+            traffic.path.count_unread(code)
             await wire.abort(refusal)
         traffic.calls += infers
         try:
@@ -123,7 +123,10 @@ def _unary_handler(answer: _Answer, counts: RpcCounts, infers: bool, traffic: Tr
             traffic.calls -= infers
             counts.count_end(code := _code_of(error, context))
             if infers and request is None:
-                traffic.path.record_unread(code, error, context.invocation_metadata)
+                if isinstance(error, LodserveError):
+                    traffic.path.record_unread(error, context.invocation_metadata)
+                else:
+                    traffic.path.count_unread(code)
             if isinstance(error, OverloadedError) and request is not None:
                 traffic.shedding.note_refused(error, len(request))
             if not isinstance(error, LodserveError):

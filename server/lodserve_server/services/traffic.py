@@ -106,7 +106,7 @@ class Traffic:
         if self._pressure:
             self.shedding.start(_SHORT_QUEUE_SECONDS)
         if self._pressure >= Pressure.SEVERE:
-            self._shed()
+            self._cut_off()
 
         patience = self._settings.client_timeout
         if self._pressure or admission.bytes > admission.max_bytes / 2:
@@ -146,7 +146,7 @@ class Traffic:
         if self.calls or self.uploading or self.listening or self.sending:
             self._tick()
 
-    def _shed(self) -> None:
+    def _cut_off(self) -> None:
         """Drops the newer half, as their sizes are unknown. Probes and streams go last."""
         wires = [wire for wire in self.uploading if not wire.is_query]
         if self._pressure is Pressure.CRITICAL and len(wires) <= 1:

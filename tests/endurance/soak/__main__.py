@@ -134,6 +134,9 @@ def main():
                 print("The end of the server's log:", server.output()[-2000:], sep="\n")
                 raise
             failures = [*growths(usages)] if options.flatness else []
+            if failures:
+                names = Path(f"/proc/{server.process.pid}/task").glob("*/comm")
+                print("threads:", *sorted(name.read_text().strip() for name in names))
             if code := server.stop():
                 failures.append(f"the server exited with status {code}")
             failures += re.findall(r"^.*(?:Traceback| ERROR ).*$", server.output(), re.M)[:5]
