@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2
 
 from lodserve import _channel
 from lodserve._credentials import TLS, Token, advice, as_tls, channel_credentials
-from lodserve._retries import Retries, code_of, trailer
+from lodserve._retries import Retries, code_of, trailer, was_turned_away
 from lodserve._shared import SharedArrays
 from lodserve_proto import errors, oip
 from lodserve_proto.codec import SERVICE
@@ -102,6 +102,8 @@ class BaseClient:
         return retries.pause_after(error)
 
     def _translate(self, error: grpc.RpcError) -> errors.LodserveError:
+        if was_turned_away(error):
+            return errors.OverloadedError("the server is busy: calls come faster than it can read")
         reason = trailer(error, errors.REASON_KEY)
         code, details = code_of(error), error.details() or ""
         kind = ERRORS.get((code, reason)) or ERRORS.get((code, ""))

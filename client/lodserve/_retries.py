@@ -36,10 +36,8 @@ class Retries:
             # gRPC's retries end at a reply's first byte, and a server may die before the last.
             self._has_started_over = True
             return 0
-        if (
-            trailer(error, REASON_KEY) != OverloadedError.reason
-            or self._refusals >= self._when_busy
-        ):
+        is_busy = trailer(error, REASON_KEY) == OverloadedError.reason or was_turned_away(error)
+        if not is_busy or self._refusals >= self._when_busy:
             raise error
         # By gRPC's rules, a pushback that is negative or not a number means "do not retry".
         pushback = trailer(error, _PUSHBACK_KEY) or _USUAL_PUSHBACK_MS
@@ -56,6 +54,11 @@ class Retries:
 def trailer(error: grpc.RpcError, name: str) -> str:
     trailers: Any = error.trailing_metadata() or ()
     return next((value for key, value in trailers if key == name), "")
+
+
+def was_turned_away(error: grpc.RpcError) -> bool:
+    """A server's gRPC says no more than this when its backlog of calls is full."""
+    return error.code().name == error.details() == "CANCELLED"
 
 
 def has_lost_its_status(error: grpc.RpcError) -> bool:

@@ -7,10 +7,7 @@ from lodserve_kernels.pool import Pool
 from lodserve_proto.errors import OverloadedError, TooLargeError
 from lodserve_proto.wording import byte_size
 from lodserve_server.memory import memory_limit
-from lodserve_server.settings import MIB, Settings
-
-# How much of a request a client may send before the server asks for it.
-UNADMITTED_BYTES = MIB // 4
+from lodserve_server.settings import Settings
 
 # The rest of a timeout is for the way back, and for the error of the estimate.
 _USABLE_SHARE_OF_TIMEOUT = 0.5

@@ -9,7 +9,10 @@ import asyncio
 import multiprocessing
 import os
 import random
+import shutil
+import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections import Counter
@@ -38,6 +41,7 @@ LEAST_SHARE_OF_PEAK = 0.8
 LONGEST_PROBE = 1.0
 CHANNELS = 8
 BURST = 32  # Small calls at once, after each wave.
+FLOOD = 3200  # Calls of 300 KB, kept in flight after the last wave.
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -55,12 +59,18 @@ def softmax_of(size):
     return "softmax", {"X": x}, {}
 
 
-MIXES = {
-    "mixed": [
-        ("matrix_nms", 0.85, slow_call(4000)),
+def mix_around(boxes):
+    return [
+        ("matrix_nms", 0.85, slow_call(boxes)),
         ("softmax 2.7 MB", 0.13, softmax_of(2.7e6)),
         ("softmax 24 MB", 0.02, softmax_of(24e6)),
-    ],
+    ]
+
+
+MIXES = {
+    "mixed": mix_around(4000),
+    "light": mix_around(2000),
+    "heavy": mix_around(8000),
     "large": [("softmax 8 MB", 0.9, softmax_of(8e6)), ("softmax 60 MB", 0.1, softmax_of(60e6))],
 }
 
@@ -172,6 +182,17 @@ class Crowd:
         return sum(self._processes.map(send, self._kinds, seeds), Counter())
 
 
+def flood(address, seconds):
+    """Far more than the server can even refuse, which takes a sender faster than Python."""
+    request = encode_request(*softmax_of(3e5), None)
+    with tempfile.NamedTemporaryFile() as body:
+        body.write(b"\0" + len(request).to_bytes(4) + request)
+        body.flush()
+        command = ["h2load", f"-D{seconds * 1000:.0f}ms", f"-c{CHANNELS}", f"-m{FLOOD // CHANNELS}"]
+        command += [f"-d{body.name}", "-Hcontent-type:application/grpc", "-Hte:trailers"]
+        subprocess.run([*command, f"http://{address}{RUN}"], capture_output=True, check=True)
+
+
 def probe(address, metrics_url, slowest, failures):
     """In a process of its own, so that the load's event loop does not delay it."""
     health = health_pb2_grpc.HealthStub(grpc.insecure_channel(address))
@@ -210,26 +231,35 @@ async def waves(server, options, slowest):
         peak = await load.closed_loop(callers, seconds)
         slowest[:] = [0, 0]
         tally = crowd.wave(options.times * peak["calls"] / seconds, seconds)
-        after = await load.closed_loop(1, 0.5)
-        burst = await load.burst(BURST if options.mix == "mixed" else 1)
         totals, peaks = totals + tally, peaks + peak
-        probes = f"{slowest[0]:6.2f}s {slowest[1]:7.2f}s"
-        print(f"{wave:4} {summary(tally, peak)} {probes}", flush=True)
+        print(f"{wave:4} {summary(tally, peak)} {slowest[0]:6.2f}s {slowest[1]:7.2f}s", flush=True)
         if surprises := tally.keys() - {"offered", "calls", "work", "OK", "busy", "late"}:
             yield f"wave {wave}: answers were {surprises}"
-        if after.keys() - {"calls", "work", "OK"}:
-            yield f"wave {wave}: it did not recover at once: {dict(after)}"
-        if burst.keys() - {"OK"}:
-            yield f"wave {wave}: it then refused a burst: {dict(burst)}"
-        if not min(slowest):
-            yield f"wave {wave}: the probes did not run"
-        if max(slowest) > LONGEST_PROBE:
-            yield f"wave {wave}: a probe took {max(slowest):.2f} s"
+        async for problem in aftermath(load, options, slowest):
+            yield f"wave {wave}: {problem}"
     print(f" all {summary(totals, peaks)}")
     if totals["offered"] < 0.95 * options.times * peaks["calls"]:
         yield f"this machine could not offer {options.times} times the capacity"
     if any(totals[key] < LEAST_SHARE_OF_PEAK * peaks[key] for key in ("calls", "work")):
         yield f"it kept less than {LEAST_SHARE_OF_PEAK:.0%} of its peak"
+
+    slowest[:] = [0, 0]
+    flood(server.address, seconds)
+    print(f"flood of {FLOOD} calls in flight: {slowest[0]:.2f}s health, {slowest[1]:.2f}s metrics")
+    await asyncio.sleep(1)  # For the backlog to drain.
+    async for problem in aftermath(load, options, slowest):
+        yield f"flood: {problem}"
+
+
+async def aftermath(load, options, slowest):
+    if not min(slowest):
+        yield "the probes did not run"
+    if max(slowest) > LONGEST_PROBE:
+        yield f"a probe took {max(slowest):.2f} s"
+    if (after := await load.closed_loop(1, 0.5)).keys() - {"calls", "work", "OK"}:
+        yield f"it did not recover at once: {dict(after)}"
+    if (burst := await load.burst(1 if options.mix == "large" else BURST)).keys() - {"OK"}:
+        yield f"it then refused a burst: {dict(burst)}"
 
 
 def summary(tally, peak):
@@ -263,6 +293,8 @@ def main():
     parser.add_argument("--times", type=float, default=4, help="the capacity to offer")
     parser.add_argument("--cap", type=int, default=512, help="the memory, in MiB")
     options = parser.parse_args()
+    if not shutil.which("h2load"):
+        sys.exit("h2load is missing: install nghttp2-client")
 
     cpus = sorted(os.sched_getaffinity(0))
     half = max(len(cpus) // 2, 1)

@@ -1,11 +1,20 @@
 """The settings of gRPC's core."""
 
-from lodserve_server.admission import UNADMITTED_BYTES
+from lodserve_server.memory import memory_limit
 from lodserve_server.settings import MIB, Settings
+
+# The calls that may wait in gRPC before the event loop has seen them. It cancels further ones.
+_USUAL_BACKLOG = 1024
+# How much of its request each may send meanwhile. A longer request takes one more round trip.
+_LEAST_WINDOW, _MOST_WINDOW = MIB // 16, MIB // 4
 
 
 def grpc_options(settings: Settings) -> list[tuple[str, int]]:
     patience_ms = max(int(settings.client_timeout * 1000), 1000)
+    # Nothing of ours can shed the backlog, so it must fit in memory even when full.
+    room, backlog = memory_limit() // 8, max(_USUAL_BACKLOG, settings.max_queue)
+    window = min(max(room // backlog, _LEAST_WINDOW), _MOST_WINDOW)
+    backlog = min(backlog, room // window)
     return [
         ("grpc.max_receive_message_length", settings.max_message_size),
         # Otherwise a second server would silently share the port.
@@ -20,6 +29,8 @@ def grpc_options(settings: Settings) -> list[tuple[str, int]]:
         ("grpc.server_handshake_timeout_ms", patience_ms),
         # By default, every call may send 4 MiB or more before it is admitted.
         ("grpc.http2.bdp_probe", 0),
-        ("grpc.http2.lookahead_bytes", UNADMITTED_BYTES),
+        ("grpc.http2.lookahead_bytes", window),
         ("grpc.http2.max_frame_size", MIB),
+        ("grpc.server.max_pending_requests", backlog),
+        ("grpc.server.max_pending_requests_hard_limit", backlog),
     ]
