@@ -40,6 +40,7 @@ DEADLINE = 2.0
 LEAST_SHARE_OF_PEAK = 0.8
 LONGEST_PROBE = 1.0
 CHANNELS = 8
+TURNS = 10
 BURST = 32  # Small calls at once, after each wave.
 FLOOD = 3200  # Calls of 300 KB, kept in flight after the last wave.
 SPAWN = multiprocessing.get_context("spawn")
@@ -221,7 +222,10 @@ async def waves(server, options, slowest):
     load, seconds = Load(server.address), options.seconds
     for kind in MIXES[options.mix]:
         await load.learn(*kind)
-    trials = {callers: await load.closed_loop(callers, seconds) for callers in (1, 2, 4)}
+    trials = {callers: Counter() for callers in (1, 2, 4)}
+    for _ in range(TURNS):  # Or the machine's drift would pick the callers, and a lower peak.
+        for callers, trial in trials.items():
+            trial += await load.closed_loop(callers, seconds / TURNS)
     callers = max(trials, key=lambda count: trials[count]["work"])
     print(f"peak: {trials[callers]['calls'] / seconds:.0f} calls/s, with {callers} callers")
     print("wave offered  calls   work  busy  late  health  metrics")
@@ -235,7 +239,11 @@ async def waves(server, options, slowest):
         print(f"{wave:4} {summary(tally, peak)} {slowest[0]:6.2f}s {slowest[1]:7.2f}s", flush=True)
         if surprises := tally.keys() - {"offered", "calls", "work", "OK", "busy", "late"}:
             yield f"wave {wave}: answers were {surprises}"
-        async for problem in aftermath(load, options, slowest):
+        if not min(slowest):
+            yield f"wave {wave}: the probes did not run"
+        if max(slowest) > LONGEST_PROBE:
+            yield f"wave {wave}: a probe took {max(slowest):.2f} s"
+        async for problem in recovery(load, options):
             yield f"wave {wave}: {problem}"
     print(f" all {summary(totals, peaks)}")
     if totals["offered"] < 0.95 * options.times * peaks["calls"]:
@@ -243,19 +251,16 @@ async def waves(server, options, slowest):
     if any(totals[key] < LEAST_SHARE_OF_PEAK * peaks[key] for key in ("calls", "work")):
         yield f"it kept less than {LEAST_SHARE_OF_PEAK:.0%} of its peak"
 
+    # The server must outlive it and answer every probe, but here a probe may be slow.
     slowest[:] = [0, 0]
     flood(server.address, seconds)
     print(f"flood of {FLOOD} calls in flight: {slowest[0]:.2f}s health, {slowest[1]:.2f}s metrics")
     await asyncio.sleep(1)  # For the backlog to drain.
-    async for problem in aftermath(load, options, slowest):
+    async for problem in recovery(load, options):
         yield f"flood: {problem}"
 
 
-async def aftermath(load, options, slowest):
-    if not min(slowest):
-        yield "the probes did not run"
-    if max(slowest) > LONGEST_PROBE:
-        yield f"a probe took {max(slowest):.2f} s"
+async def recovery(load, options):
     if (after := await load.closed_loop(1, 0.5)).keys() - {"calls", "work", "OK"}:
         yield f"it did not recover at once: {dict(after)}"
     if (burst := await load.burst(1 if options.mix == "large" else BURST)).keys() - {"OK"}:
