@@ -103,7 +103,7 @@ class BaseClient:
 
     def _translate(self, error: grpc.RpcError) -> errors.LodserveError:
         if was_turned_away(error):
-            return errors.OverloadedError("the server is busy: calls come faster than it can read")
+            return errors.OverloadedError("the server turned the call away: it is busy or stopping")
         reason = trailer(error, errors.REASON_KEY)
         code, details = code_of(error), error.details() or ""
         kind = ERRORS.get((code, reason)) or ERRORS.get((code, ""))

@@ -57,7 +57,7 @@ def trailer(error: grpc.RpcError, name: str) -> str:
 
 
 def was_turned_away(error: grpc.RpcError) -> bool:
-    """A server's gRPC says no more than this when its backlog of calls is full."""
+    """A server's gRPC says no more than this when its backlog is full, or dropped at a stop."""
     return error.code().name == error.details() == "CANCELLED"
 
 

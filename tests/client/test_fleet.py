@@ -130,6 +130,15 @@ def test_retries_of_a_busy_server_end(call, pushback, options, sent):
     assert len(seen) == sent
 
 
+def test_a_call_that_is_turned_away_is_retried_as_busy(call):
+    turned_away = [lambda context: context.cancel()] * 7  # One more than a lost server gets.
+    with scripted(*turned_away) as (address, seen):
+        call(address, "run", "softmax", {})
+    assert len(seen) == 8
+    with scripted(*turned_away) as (address, _), pytest.raises(lodserve.OverloadedError):
+        call(address, "run", "softmax", {}, retries=0)
+
+
 def test_a_server_that_refuses_before_its_health_changes_fails_no_call(server):
     with (
         scripted(*[fail("UNAVAILABLE")] * 1000) as (address, seen),

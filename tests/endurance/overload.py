@@ -9,6 +9,7 @@ import asyncio
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -191,7 +192,8 @@ def flood(address, seconds):
         body.flush()
         command = ["h2load", f"-D{seconds * 1000:.0f}ms", f"-c{CHANNELS}", f"-m{FLOOD // CHANNELS}"]
         command += [f"-d{body.name}", "-Hcontent-type:application/grpc", "-Hte:trailers"]
-        subprocess.run([*command, f"http://{address}{RUN}"], capture_output=True, check=True)
+        report = subprocess.check_output([*command, f"http://{address}{RUN}"], text=True)
+    return int(re.search(r"(\d+) done", report)[1])
 
 
 def probe(address, metrics_url, slowest, failures):
@@ -253,8 +255,12 @@ async def waves(server, options, slowest):
 
     # The server must outlive it and answer every probe, but here a probe may be slow.
     slowest[:] = [0, 0]
-    flood(server.address, seconds)
-    print(f"flood of {FLOOD} calls in flight: {slowest[0]:.2f}s health, {slowest[1]:.2f}s metrics")
+    seen = -server.metric("grpc_server_started_total")
+    ended = flood(server.address, seconds)
+    seen += server.metric("grpc_server_started_total")
+    print(f"flood: {ended} calls, {seen:.0f} seen; probes {slowest[0]:.2f}s {slowest[1]:.2f}s")
+    if ended <= seen or not min(slowest):
+        yield "flood: it did not fill the backlog, or the probes did not run"
     await asyncio.sleep(1)  # For the backlog to drain.
     async for problem in recovery(load, options):
         yield f"flood: {problem}"

@@ -12,7 +12,7 @@ from lodserve import Client
 from lodserve_server.catalog import Catalog
 from lodserve_server.pipelines import watcher
 from support.pipelines import RESOURCES, scaling_model, write_pipeline
-from support.server import Server, wait_until
+from support.server import PATIENCE_SECONDS, Server, wait_until
 
 RELOADS = int(os.environ.get("LODSERVE_TEST_RELOADS", 50))
 
@@ -109,7 +109,7 @@ def test_scans_that_overlap_loads_leave_no_more_threads(root, monkeypatch):
             scan.cancel()
 
     monkeypatch.setattr(watcher, "_fingerprint", slow_fingerprint)
-    asyncio.run(load_while_scanning())
+    asyncio.run(asyncio.wait_for(load_while_scanning(), PATIENCE_SECONDS))
     assert len(scanners) == 1
 
 

@@ -5,17 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2_grpc
 
 import lodserve
 from lodserve import Client
+from lodserve._base import HEALTH_REQUEST, SERVING
 from lodserve._messages import encode_request
+from lodserve_server.cli.status_watch import _frames
 from lodserve_server.services import options
 from lodserve_server.settings import MIB, Settings
 from support.pipelines import write_pipeline
 from support.raw import RUN
 from support.server import Server, wait_until
 
+BACKLOG = "grpc.server.max_pending_requests_hard_limit"
 ONES = {"X": [[1.0, 1.0]]}
 PIPELINE = """
 inputs.X = { type = "float32", shape = [1] }
@@ -40,7 +43,7 @@ def f(x):
 def test_a_full_backlog_fits_in_an_eighth_of_the_memory(monkeypatch, memory, max_queue):
     monkeypatch.setattr(options, "memory_limit", lambda: memory)
     chosen = dict(options.grpc_options(Settings(max_queue=max_queue)))
-    backlog = chosen["grpc.server.max_pending_requests_hard_limit"]
+    backlog = chosen[BACKLOG]
     assert backlog * chosen["grpc.http2.lookahead_bytes"] <= memory / 8
     assert backlog >= (1024 if memory >= 512 * MIB else 256)
 
@@ -48,32 +51,30 @@ def test_a_full_backlog_fits_in_an_eighth_of_the_memory(monkeypatch, memory, max
 def test_calls_past_the_backlog_are_busy_and_the_others_are_answered(tmp_path):
     folder = write_pipeline(tmp_path / "freeze", PIPELINE, steps_py=FREEZE)
     os.mkfifo(folder / ".pipe")
+    backlog = dict(options.grpc_options(Settings()))[BACKLOG]
     with (
         ThreadPoolExecutor() as threads,
         Server("--pipelines", tmp_path, "--max-queue", 1024) as server,
         grpc.insecure_channel(server.address) as channel,
-        Client(server.address, retries=0) as hasty,
-        Client(server.address, retries=100) as patient,
+        Client(server.address, retries=0) as client,
     ):
-        assert hasty.health()
-        assert patient.health()
-        freezing = threads.submit(hasty.run, "freeze", {"X": [7.0]})
+        freezing = threads.submit(client.run, "freeze", {"X": [7.0]})
         wait_until((folder / ".frozen").exists)
         run, request = channel.unary_unary(RUN), encode_request("softmax", ONES, None, None)
-        flood = [run.future(request) for _ in range(1100)]
-        wait_until(lambda: sum(call.done() for call in flood) >= 1100 - 1030)
+        flood = [run.future(request) for _ in range(backlog + 50)]
+        wait_until(lambda: sum(call.done() for call in flood) >= 45)
 
-        probe = health_pb2_grpc.HealthStub(channel).Check.future(health_pb2.HealthCheckRequest())
-        retried = threads.submit(patient.run, "softmax", ONES)
-        with pytest.raises(lodserve.OverloadedError, match="faster than it can read"):
-            hasty.run("softmax", ONES)
-        with pytest.raises(lodserve.OverloadedError, match="faster than it can read"):
-            list(hasty.stream("softmax", [ONES]))
+        health = health_pb2_grpc.HealthStub(channel)
+        check, watch = health.Check.future(HEALTH_REQUEST), health.Watch(HEALTH_REQUEST)
+        with pytest.raises(lodserve.OverloadedError, match="turned the call away"):
+            client.run("softmax", ONES)
+        with pytest.raises(lodserve.OverloadedError, match="turned the call away"):
+            list(client.stream("softmax", [ONES]))
+        assert not next(_frames(client, 1))[0]["reachable"]
         (folder / ".pipe").write_bytes(b"")
 
         freezing.result()
-        assert retried.result()["Out"].data.tolist() == [[0.5, 0.5]]
-        assert probe.result().status == health_pb2.HealthCheckResponse.SERVING
+        assert check.result().status == next(watch).status == SERVING
         codes = [call.code().name for call in flood]
         assert set(codes) == {"OK", "CANCELLED"}
-        assert codes.count("OK") >= 1024
+        assert codes.count("OK") >= backlog

@@ -11,7 +11,13 @@ from typing import Any
 from rich.live import Live
 from rich.text import Text
 
-from lodserve import CancelledError, Client, DeadlineExceededError, UnavailableError
+from lodserve import (
+    CancelledError,
+    Client,
+    DeadlineExceededError,
+    OverloadedError,
+    UnavailableError,
+)
 from lodserve_proto.v1.inference_pb2 import StatusResponse
 from lodserve_server.cli.activity import PERCENTILES, activity, percentile_cells
 from lodserve_server.cli.terminal import duration, escaped, print_json, print_lines, table_lines
@@ -43,7 +49,7 @@ def _frames(client: Client, interval: float) -> Iterator[_Frame]:
         document: dict[str, Any] = {"time": now.isoformat(timespec="milliseconds")}
         try:
             state = client.status()
-        except (UnavailableError, DeadlineExceededError, CancelledError) as error:
+        except (UnavailableError, OverloadedError, DeadlineExceededError, CancelledError) as error:
             before = None
             document |= {"reachable": False, "error": str(error)}
             yield document, [f"{now:%X}  Waiting for the server: {error}"]

@@ -64,14 +64,19 @@ def add_service(
     server.add_generic_rpc_handlers([_Router(paths, traffic, None if is_open else tokens)])
     if is_open:
         # A registered method has its own queue in gRPC, so probes do not wait behind a flood.
-        server.add_registered_method_handlers(name, {"Check": _counted(methods["Check"], traffic)})
+        # Nor does the Watch that a new client opens before its first call.
+        handlers = {key: _counted(method, traffic) for key, method in methods.items()}
+        server.add_registered_method_handlers(name, handlers)
 
 
 def _counted(method: Method, traffic: Traffic) -> Handler:
-    answer: Any = method.handler(traffic).stream_unary
+    handler = method.handler(traffic)
+    answer: Any = handler.stream_stream or handler.stream_unary
 
     async def handle(requests: object, context: Context) -> Any:
         method.counts.started += 1
         return await answer(requests, context)
 
+    if handler.response_streaming:
+        return grpc.stream_stream_rpc_method_handler(handle)
     return grpc.stream_unary_rpc_method_handler(handle)
