@@ -42,7 +42,7 @@ LEAST_SHARE_OF_PEAK = 0.8
 LONGEST_PROBE = 1.0
 CHANNELS = 8
 TURNS = 10
-BURST = 32  # Small calls at once, after each wave.
+BURST = 32  # Small calls at once, after each wave; fewer if they could not end in time.
 FLOOD = 3200  # Calls of 300 KB, kept in flight after the last wave.
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -269,7 +269,8 @@ async def waves(server, options, slowest):
 async def recovery(load, options):
     if (after := await load.closed_loop(1, 0.5)).keys() - {"calls", "work", "OK"}:
         yield f"it did not recover at once: {dict(after)}"
-    if (burst := await load.burst(1 if options.mix == "large" else BURST)).keys() - {"OK"}:
+    in_time = min(BURST, max(int(DEADLINE / 4 / load.kinds[0].seconds), 1))
+    if (burst := await load.burst(1 if options.mix == "large" else in_time)).keys() - {"OK"}:
         yield f"it then refused a burst: {dict(burst)}"
 
 
