@@ -8,6 +8,7 @@ import grpc
 from lodserve_server.metrics.rpcs import RpcCollector
 from lodserve_server.ports import format_address, listen
 from lodserve_server.services.health import HealthService
+from lodserve_server.services.options import backlog_options
 from lodserve_server.services.router import add_service
 from lodserve_server.services.rpc import Method
 from lodserve_server.services.traffic import Traffic
@@ -17,8 +18,7 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", 1024),
     ("grpc.max_concurrent_streams", 4),
-    ("grpc.server.max_pending_requests", 128),
-    ("grpc.server.max_pending_requests_hard_limit", 128),
+    *backlog_options(128),
     ("grpc.http2.bdp_probe", 0),
     ("grpc.server_handshake_timeout_ms", 10_000),
     ("grpc.max_connection_age_ms", 10_000),

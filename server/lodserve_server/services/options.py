@@ -31,6 +31,13 @@ def grpc_options(settings: Settings) -> list[tuple[str, int]]:
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", window),
         ("grpc.http2.max_frame_size", MIB),
-        ("grpc.server.max_pending_requests", backlog),
-        ("grpc.server.max_pending_requests_hard_limit", backlog),
+        *backlog_options(backlog),
+    ]
+
+
+def backlog_options(calls: int) -> list[tuple[str, int]]:
+    """Between two different limits, gRPC would turn calls away at random."""
+    return [
+        ("grpc.server.max_pending_requests", calls),
+        ("grpc.server.max_pending_requests_hard_limit", calls),
     ]
