@@ -11,9 +11,7 @@ import os
 import random
 import re
 import shutil
-import subprocess
 import sys
-import tempfile
 import time
 import urllib.request
 from collections import Counter
@@ -31,6 +29,7 @@ from lodserve._messages import decode_reply, encode_request
 from lodserve_kernels import run
 from lodserve_proto.codec import TIMINGS_SIZE
 from support.cgroups import memory_cap
+from support.h2load import run_h2load
 from support.memory import peak_resident
 from support.raw import RUN
 from support.server import LODSERVE, Server
@@ -42,7 +41,8 @@ LEAST_SHARE_OF_PEAK = 0.8
 LONGEST_PROBE = 1.0
 CHANNELS = 8
 TURNS = 10
-BURST = 32  # Small calls at once, after each wave; fewer if they could not end in time.
+# Small calls at once, after each wave. They must fit in memory, and in half of the deadline.
+BURSTS = {"mixed": 32, "light": 32, "heavy": 16, "large": 1}
 FLOOD = 3200  # Calls of 300 KB, kept in flight after the last wave.
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -187,12 +187,8 @@ class Crowd:
 def flood(address, seconds):
     """Far more than the server can even refuse, which takes a sender faster than Python."""
     request = encode_request(*softmax_of(3e5), None)
-    with tempfile.NamedTemporaryFile() as body:
-        body.write(b"\0" + len(request).to_bytes(4) + request)
-        body.flush()
-        command = ["h2load", f"-D{seconds * 1000:.0f}ms", f"-c{CHANNELS}", f"-m{FLOOD // CHANNELS}"]
-        command += [f"-d{body.name}", "-Hcontent-type:application/grpc", "-Hte:trailers"]
-        report = subprocess.check_output([*command, f"http://{address}{RUN}"], text=True)
+    flags = [f"-D{seconds * 1000:.0f}ms", f"-c{CHANNELS}", f"-m{FLOOD // CHANNELS}"]
+    report = run_h2load(address, RUN, request, flags)
     return int(re.search(r"(\d+) done", report)[1])
 
 
@@ -269,8 +265,7 @@ async def waves(server, options, slowest):
 async def recovery(load, options):
     if (after := await load.closed_loop(1, 0.5)).keys() - {"calls", "work", "OK"}:
         yield f"it did not recover at once: {dict(after)}"
-    in_time = min(BURST, max(int(DEADLINE / 4 / load.kinds[0].seconds), 1))
-    if (burst := await load.burst(1 if options.mix == "large" else in_time)).keys() - {"OK"}:
+    if (burst := await load.burst(BURSTS[options.mix])).keys() - {"OK"}:
         yield f"it then refused a burst: {dict(burst)}"
 
 

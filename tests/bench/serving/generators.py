@@ -1,26 +1,18 @@
 """The load generators. Each makes `calls` calls, proves that all succeeded, and gives seconds."""
 
 import re
-import struct
-import subprocess
-import tempfile
 import time
 
 from bench.row import Disagreement
+from support.h2load import PREFIX, run_h2load
 from support.raw import RawConnection
 from support.server import PATIENCE_SECONDS
-
-PREFIX = struct.Struct(">BI")
 
 
 def h2load(address, path, request, reply, in_flight, calls, flags=()):
     """h2load counts a gRPC error as a success. An error has no body, so the bytes tell."""
-    with tempfile.NamedTemporaryFile() as body:
-        body.write(PREFIX.pack(0, len(request)) + request)
-        body.flush()
-        command = ["h2load", f"-n{calls}", f"-m{in_flight}", f"-d{body.name}", *flags]
-        command += ["-Hcontent-type: application/grpc", "-Hte: trailers", f"http://{address}{path}"]
-        output = subprocess.check_output(command, text=True, timeout=PATIENCE_SECONDS)
+    flags = [f"-n{calls}", f"-m{in_flight}", *flags]
+    output = run_h2load(address, path, request, flags, PATIENCE_SECONDS)
     received = int(re.search(r"\((\d+)\) data", output)[1])
     if round(received / (PREFIX.size + len(reply))) != calls:
         raise Disagreement(f"{received} bytes are not {calls} replies of {len(reply)}:\n{output}")
