@@ -1,7 +1,3 @@
 """The lodserve server and its command line."""
 
-
-def version() -> str:
-    from importlib import metadata  # Slow to import, and most commands do not need it.
-
-    return metadata.version("lodserve")
+from lodserve_server.about import version as version

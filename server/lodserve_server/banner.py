@@ -9,9 +9,9 @@ from pathlib import Path
 
 from lodserve_kernels import isa
 from lodserve_kernels._native import WorkerStatus
-from lodserve_server import version
+from lodserve_server.about import version
 from lodserve_server.access.policy import summary
-from lodserve_server.cores.plan import CorePlan, format_cpus
+from lodserve_server.machine.core_plan import CorePlan, format_cpus
 from lodserve_server.settings import Settings
 
 _EXAMPLE = "call sequence_softmax 'X=[1,2,3,1,1]' --lod 'X=[[0,3,5]]'"

@@ -15,36 +15,39 @@ import uvloop
 
 from lodserve_kernels import isa
 from lodserve_kernels.pool import Pool
-from lodserve_server import version
+from lodserve_server.about import version
 from lodserve_server.access.policy import load_access, summary
 from lodserve_server.access.tokens import Tokens
 from lodserve_server.banner import banner
-from lodserve_server.catalog import Catalog
-from lodserve_server.cores.keeper import CoreKeeper
-from lodserve_server.cores.plan import CorePlan
-from lodserve_server.liveness import Liveness
+from lodserve_server.calls.catalog import Catalog
+from lodserve_server.calls.liveness import Liveness
+from lodserve_server.calls.request_path import RequestPath
+from lodserve_server.calls.resources import resources_for
+from lodserve_server.calls.watcher import PipelineState, Watcher
 from lodserve_server.logs import fields
-from lodserve_server.memory import MemoryGauge, keep_large_blocks
+from lodserve_server.machine.allocator import keep_large_blocks
+from lodserve_server.machine.core_keeper import CoreKeeper
+from lodserve_server.machine.core_plan import CorePlan
 from lodserve_server.metrics.board import BoardCollector
 from lodserve_server.metrics.collector import ServerCollector
 from lodserve_server.metrics.exporter import export_metrics
+from lodserve_server.metrics.load import TrafficCollector
 from lodserve_server.metrics.pipelines import PipelineCollector
 from lodserve_server.metrics.rpcs import RpcCollector
-from lodserve_server.metrics.traffic import TrafficCollector
-from lodserve_server.pipelines.scope import Resources
-from lodserve_server.pipelines.watcher import PipelineState, Watcher
-from lodserve_server.ports import format_address, listen, listen_unix
-from lodserve_server.request_path import RequestPath
-from lodserve_server.services.health import HealthService
-from lodserve_server.services.health_port import health_port
-from lodserve_server.services.inference import InferenceService
-from lodserve_server.services.oip.service import OipService
-from lodserve_server.services.options import grpc_options
-from lodserve_server.services.reflection import ReflectionService
-from lodserve_server.services.router import add_service
-from lodserve_server.services.rpc import Method
-from lodserve_server.services.traffic import Traffic
+from lodserve_server.overload.memory import MemoryGauge
 from lodserve_server.settings import Settings
+from lodserve_server.transports.addresses import format_address
+from lodserve_server.transports.grpc.counts import MethodCounts
+from lodserve_server.transports.grpc.health import HealthService
+from lodserve_server.transports.grpc.health_port import health_port
+from lodserve_server.transports.grpc.listening import listen, listen_unix
+from lodserve_server.transports.grpc.oip.service import OipService
+from lodserve_server.transports.grpc.options import grpc_options
+from lodserve_server.transports.grpc.reflection import ReflectionService
+from lodserve_server.transports.grpc.router import add_service
+from lodserve_server.transports.grpc.rpc import Method
+from lodserve_server.transports.grpc.traffic import Traffic
+from lodserve_server.transports.grpc.v1.service import InferenceService
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +80,7 @@ async def _serve(settings: Settings) -> None:
         gauge = stack.enter_context(closing(MemoryGauge(path.admission.max_bytes)))
         _run_beside(stack, gauge.keep_tidy())
         traffic = stack.enter_context(closing(Traffic(path, gauge, stopping)))
-        rpcs = RpcCollector()
+        rpcs: MethodCounts = {}
         inference = InferenceService(path, cores, pipelines, stopping)
         oip = OipService(path, pipelines, stopping, liveness)
         health = HealthService([inference.name, oip.name], stopping, liveness).methods()
@@ -101,7 +104,7 @@ async def _serve(settings: Settings) -> None:
             collectors = [
                 ServerCollector(path, cores, liveness),
                 PipelineCollector(pipelines, path.stats),
-                rpcs,
+                RpcCollector(rpcs),
                 TrafficCollector(traffic),
                 BoardCollector(pool.workers),
             ]
@@ -154,8 +157,8 @@ async def _load_pipelines(
     settings = path.settings
     if settings.pipelines is None:
         return {}
-    watcher = Watcher(settings.pipelines, Resources.of(settings, cores.plan), path.catalog)
-    cores.listeners.append(lambda plan: watcher.grant(Resources.of(settings, plan)))
+    watcher = Watcher(settings.pipelines, resources_for(settings, cores.plan), path.catalog)
+    cores.listeners.append(lambda plan: watcher.grant(resources_for(settings, plan)))
     await watcher.load_all()
     _run_beside(stack, watcher.follow_grants())
     if settings.reload_interval:
@@ -193,7 +196,7 @@ def _grpc_server(
     inference: InferenceService,
     oip: OipService,
     health: Mapping[str, Method],
-    rpcs: RpcCollector,
+    rpcs: MethodCounts,
     tokens: Tokens | None,
 ) -> grpc.aio.Server:
     server = grpc.aio.server(options=grpc_options(traffic.path.settings))

@@ -20,12 +20,12 @@ from lodserve_kernels.pool import Pool
 from lodserve_kernels.registry import find_operator
 from lodserve_proto.errors import DeadlineExceededError, LodserveError, TooLargeError
 from lodserve_proto.tensor import as_tensors
-from lodserve_server.catalog import Catalog
-from lodserve_server.preparation import Preparation
-from lodserve_server.regions import RegionAccess, Regions
-from lodserve_server.services.oip.exchange import InferExchange
-from lodserve_server.services.run_exchange import RunExchange
+from lodserve_server.calls.catalog import Catalog
+from lodserve_server.calls.preparation import Preparation
+from lodserve_server.calls.regions import RegionAccess, Regions
 from lodserve_server.settings import MIB, Settings
+from lodserve_server.transports.grpc.oip.infer_exchange import InferExchange
+from lodserve_server.transports.grpc.v1.run_exchange import RunExchange
 from support import crowded
 from support.crowded import field, infer_tensor, run_request, run_tensor
 

@@ -24,7 +24,7 @@ VARIABLES = {"$instance": ".*", "$target": ".*", "$__rate_interval": "5m"}
 
 # Real calls cannot end as INTERNAL, so crop gets a bug.
 BUG = """
-from lodserve_server.services.run_exchange import RunExchange
+from lodserve_server.transports.grpc.v1.run_exchange import RunExchange
 decode = RunExchange.decode
 RunExchange.decode = lambda self: 1 / 0 if self.target_name() == "crop" else decode(self)
 """

@@ -17,9 +17,9 @@ from lodserve_proto.dtypes import NUMERIC
 from lodserve_proto.errors import LodserveError
 from lodserve_proto.tensor import Tensor, as_tensors
 from lodserve_server.cli import tensor_files
-from lodserve_server.images import EncodedImage
 from lodserve_server.pipelines import declarations, loading
 from lodserve_server.pipelines.dry_run import dry_run
+from lodserve_server.pipelines.image_decoding import EncodedImage
 from lodserve_server.pipelines.loading import FILE_NAME, load_pipeline
 from lodserve_server.pipelines.scope import Resources, Scope
 from lodserve_server.pipelines.step import Run

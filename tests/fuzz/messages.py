@@ -20,15 +20,15 @@ from lodserve_proto.errors import InternalError, LodserveError
 from lodserve_proto.oip import oip_pb2 as oip
 from lodserve_proto.tensor import Tensor, as_tensors
 from lodserve_proto.v1 import inference_pb2 as pb
-from lodserve_server.catalog import Catalog
-from lodserve_server.preparation import Preparation
-from lodserve_server.regions import RegionAccess, Regions
-from lodserve_server.repeats import Repeats
-from lodserve_server.services.oip.conventions import DATATYPES
-from lodserve_server.services.oip.exchange import InferExchange, StreamInferExchange
-from lodserve_server.services.run_exchange import RunExchange
-from lodserve_server.services.screening import field_mask, peek, screen
+from lodserve_server.calls.catalog import Catalog
+from lodserve_server.calls.preparation import Preparation
+from lodserve_server.calls.regions import RegionAccess, Regions
+from lodserve_server.calls.repeats import Repeats
 from lodserve_server.settings import Settings
+from lodserve_server.transports.grpc.oip.infer_exchange import InferExchange, StreamInferExchange
+from lodserve_server.transports.grpc.screening import field_mask, peek, screen
+from lodserve_server.transports.grpc.v1.run_exchange import RunExchange
+from lodserve_server.transports.oip_conventions import DATATYPES
 from support.oip import flattened
 
 # So low that a short message can pass each of them.

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from lodserve import InvalidArgumentError, TooLargeError
-from lodserve_server.images import EncodedImage
+from lodserve_server.pipelines.image_decoding import EncodedImage
 from support.pipelines import RESOURCES, load, write_pipeline
 
 Y, X = np.mgrid[:48, :64]

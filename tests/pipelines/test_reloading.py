@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from lodserve import Client
-from lodserve_server.catalog import Catalog
-from lodserve_server.pipelines import watcher
+from lodserve_server.calls import watcher
+from lodserve_server.calls.catalog import Catalog
 from support.pipelines import RESOURCES, scaling_model, write_pipeline
 from support.server import PATIENCE_SECONDS, Server, wait_until
 

@@ -14,10 +14,10 @@ import pytest
 from lodserve import Tensor
 from lodserve_kernels.pool import Pool
 from lodserve_proto.tensor import as_tensors
-from lodserve_server.catalog import Catalog
-from lodserve_server.metrics.calls import CallStats
-from lodserve_server.pipelines.scheduler import Scheduler
-from lodserve_server.pipelines.watcher import Watcher
+from lodserve_server.calls.catalog import Catalog
+from lodserve_server.calls.scheduler import Scheduler
+from lodserve_server.calls.stats import CallStats
+from lodserve_server.calls.watcher import Watcher
 from support.pipelines import RESOURCES, write_pipeline
 from support.server import PATIENCE_SECONDS
 

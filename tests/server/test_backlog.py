@@ -12,8 +12,8 @@ from lodserve import Client
 from lodserve._base import HEALTH_REQUEST, SERVING
 from lodserve._messages import encode_request
 from lodserve_server.cli.status_watch import _frames
-from lodserve_server.services import options
 from lodserve_server.settings import MIB, Settings
+from lodserve_server.transports.grpc import options
 from support.pipelines import write_pipeline
 from support.raw import RUN
 from support.server import Server, wait_until

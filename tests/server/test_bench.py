@@ -11,11 +11,11 @@ import pytest
 from click.testing import CliRunner
 
 from lodserve import InternalError, OverloadedError, Tensor
-from lodserve_server.checkup import cases, timing
-from lodserve_server.checkup.load import load
-from lodserve_server.checkup.workloads import WORKLOADS
 from lodserve_server.cli import main
-from lodserve_server.cores.plan import plan_cores
+from lodserve_server.cli.checkup import cases, timing
+from lodserve_server.cli.checkup.load import load
+from lodserve_server.cli.checkup.workloads import WORKLOADS
+from lodserve_server.machine.core_plan import plan_cores
 
 
 def bench(line, exit_code=0, env=None):

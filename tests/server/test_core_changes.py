@@ -12,8 +12,8 @@ import pytest
 
 from lodserve import Client
 from lodserve_kernels import run
-from lodserve_server.cores.cgroup import controller_folders
-from lodserve_server.cores.files import read_text
+from lodserve_server.machine.cgroup import controller_folders
+from lodserve_server.machine.kernel_files import read_text
 from support.board import V2_MOUNT, make_cgroups, write
 from support.pipelines import scaling_model, write_gate, write_pipeline
 from support.server import Server, wait_until
@@ -35,7 +35,7 @@ def command(root):
     script = f"""
 import functools, os, pathlib
 os.sched_setaffinity(0, {CPUS})
-from lodserve_server.cores import keeper
+from lodserve_server.machine import core_keeper as keeper
 keeper.LOOK_SECONDS = 0.02
 keeper.CoreKeeper.__init__.__kwdefaults__["root"] = pathlib.Path({str(root)!r})
 import lodserve_server.__main__

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from lodserve_proto.errors import InvalidArgumentError
-from lodserve_server.cores.cgroup import controller_folders, cpu_quota
-from lodserve_server.cores.plan import Core, format_cpus, plan_cores
+from lodserve_server.machine.cgroup import controller_folders, cpu_quota
+from lodserve_server.machine.core_plan import Core, format_cpus, plan_cores
 from support.board import V2_MOUNT, make_cgroups, v1_mount, write
 
 # (capacity, MHz) of each CPU.

@@ -9,12 +9,12 @@ from lodserve import Tensor
 from lodserve_kernels import isa
 from lodserve_kernels.plan import Plan
 from lodserve_kernels.registry import OPERATORS
-from lodserve_server.checkup.advice import advise
-from lodserve_server.checkup.box import read_box
-from lodserve_server.checkup.cases import difference
-from lodserve_server.checkup.self_test import self_test
 from lodserve_server.cli import main
-from lodserve_server.cores.plan import plan_cores
+from lodserve_server.cli.checkup.advice import advise
+from lodserve_server.cli.checkup.box import read_box
+from lodserve_server.cli.checkup.cases import difference
+from lodserve_server.cli.checkup.self_test import self_test
+from lodserve_server.machine.core_plan import plan_cores
 from support.board import V2_MOUNT, make_cgroups, write
 
 # (capacity, MHz) of each CPU.

@@ -18,9 +18,9 @@ from lodserve import AsyncClient, Client, InvalidArgumentError, NotFoundError, T
 from lodserve._messages import decode_reply
 from lodserve_proto.oip import oip_pb2
 from lodserve_proto.v1.inference_pb2 import RunRequest
-from lodserve_server.ports import listen_unix
-from lodserve_server.regions import RegionAccess, Regions, Span
+from lodserve_server.calls.regions import RegionAccess, Regions, Span
 from lodserve_server.settings import Settings
+from lodserve_server.transports.grpc.listening import listen_unix
 from support.server import LODSERVE, Server
 
 LIMITS = ["--max-shared-regions", 3, "--max-shared-size", "8MiB", "--max-message-size", "2MiB"]

@@ -9,13 +9,13 @@ import pytest
 
 import lodserve
 from lodserve_proto.v1.inference_pb2 import RunRequest
-from lodserve_server.call_log import request_id
+from lodserve_server.calls.call_log import request_id
 from lodserve_server.logs import BURST_LINES, SECONDS_PER_LINE, FloodFilter
 from support.server import LODSERVE, Server
 
 WITH_A_BUG = """
 import sys
-from lodserve_server.catalog import Catalog
+from lodserve_server.calls.catalog import Catalog
 def find(self, name, find=Catalog.find):
     if name == "chatty":
         print("a library's\\nremark", file=sys.stderr)

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 from prometheus_client.parser import text_string_to_metric_families
 
 import lodserve
-from lodserve_server import version
+from lodserve_server.about import version
 from lodserve_server.metrics.board import BoardCollector
 from support.board import command_on, make_hot_board
 from support.pipelines import write_pipeline

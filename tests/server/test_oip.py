@@ -8,13 +8,13 @@ from lodserve_kernels import run
 from lodserve_kernels.limits import Limits
 from lodserve_proto.oip import oip_pb2 as pb
 from lodserve_proto.payload import from_raw, pack_text
-from lodserve_server.catalog import Catalog
-from lodserve_server.preparation import Preparation
-from lodserve_server.regions import RegionAccess, Regions
-from lodserve_server.repeats import Repeats
-from lodserve_server.services.oip.conventions import DATATYPES
-from lodserve_server.services.oip.exchange import InferExchange, StreamInferExchange
+from lodserve_server.calls.catalog import Catalog
+from lodserve_server.calls.preparation import Preparation
+from lodserve_server.calls.regions import RegionAccess, Regions
+from lodserve_server.calls.repeats import Repeats
 from lodserve_server.settings import Settings
+from lodserve_server.transports.grpc.oip.infer_exchange import InferExchange, StreamInferExchange
+from lodserve_server.transports.oip_conventions import DATATYPES
 from support.server import Server
 
 SERVICE = "/inference.GRPCInferenceService/"

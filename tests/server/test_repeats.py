@@ -12,11 +12,11 @@ from lodserve import Tensor
 from lodserve._messages import decode_reply, encode_request
 from lodserve_kernels import run
 from lodserve_kernels.pool import Pool
-from lodserve_server.catalog import Catalog
-from lodserve_server.regions import RegionAccess
-from lodserve_server.request_path import RequestPath
-from lodserve_server.services.run_exchange import RunExchange
+from lodserve_server.calls.catalog import Catalog
+from lodserve_server.calls.regions import RegionAccess
+from lodserve_server.calls.request_path import RequestPath
 from lodserve_server.settings import Settings
+from lodserve_server.transports.grpc.v1.run_exchange import RunExchange
 from support.golden import assert_same
 
 RANDOM = np.random.default_rng(0)

@@ -2,7 +2,7 @@ import pytest
 
 from lodserve_kernels.limits import Limits
 from lodserve_proto.v1.inference_pb2 import RunRequest
-from lodserve_server.services.screening import field_mask, peek, screen
+from lodserve_server.transports.grpc.screening import field_mask, peek, screen
 
 
 @pytest.mark.parametrize("stray", [b"\x08\x01", b"\x09" + bytes(8), b"\x0d" + bytes(4)])

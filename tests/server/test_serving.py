@@ -20,7 +20,7 @@ import lodserve
 from lodserve import Client
 from lodserve_kernels import isa
 from lodserve_server.cli.serve import serve
-from lodserve_server.ports import listen
+from lodserve_server.transports.grpc.listening import listen
 from support.server import LODSERVE, Server, wait_until
 from support.slow import slow_call
 

@@ -11,11 +11,11 @@ import pytest
 import lodserve
 from lodserve import Client
 from lodserve._messages import encode_request
-from lodserve_server.admission import Admission, WouldBeLateError
-from lodserve_server.memory import Pressure
-from lodserve_server.services.traffic import Traffic
+from lodserve_server.overload.admission import Admission, WouldBeLateError
+from lodserve_server.overload.memory import Pressure
+from lodserve_server.overload.shedding import Shedding
 from lodserve_server.settings import Settings
-from lodserve_server.shedding import Shedding
+from lodserve_server.transports.grpc.traffic import Traffic
 from support.raw import RUN
 from support.server import Server, wait_until
 from support.slow import slow_call
@@ -28,7 +28,7 @@ LATE = WouldBeLateError(ahead=5, expected=5, timeout=1)
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1000)
-    monkeypatch.setattr("lodserve_server.shedding.monotonic", lambda: clock.now)
+    monkeypatch.setattr("lodserve_server.overload.shedding.monotonic", lambda: clock.now)
     return clock
 
 

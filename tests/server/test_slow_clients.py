@@ -12,7 +12,7 @@ import pytest
 import lodserve
 from lodserve import AsyncClient, Client
 from lodserve._messages import encode_request
-from lodserve_server import memory
+from lodserve_server.overload import memory
 from support.memory import peak_resident
 from support.pipelines import write_gate, write_pipeline
 from support.raw import RUN, RUN_STREAM, RawConnection
@@ -118,7 +118,7 @@ def test_unfinished_uploads_cannot_fill_the_memory():
 def test_frames_that_pile_up_slowly_never_pass_for_the_size_at_rest(monkeypatch):
     used = 100 * MIB
     monkeypatch.setattr(memory, "memory_limit", lambda: 500 * MIB)
-    monkeypatch.setattr(memory, "_allocated", lambda: None)
+    monkeypatch.setattr(memory, "allocated_bytes", lambda: None)
     monkeypatch.setattr(memory.MemoryGauge, "_resident", lambda _: used)
     with closing(memory.MemoryGauge(128 * MIB)) as gauge:
         for used in range(100 * MIB, 400 * MIB, 4 * MIB):
@@ -235,7 +235,7 @@ def test_freed_memory_is_kept_only_while_large_messages_come(monkeypatch):
             gauge.note_large_message()
 
     monkeypatch.setattr(memory, "asyncio", SimpleNamespace(sleep=period))
-    monkeypatch.setattr(memory, "_release_free_memory", lambda: released.append(len(passed)))
+    monkeypatch.setattr(memory, "release_free_memory", lambda: released.append(len(passed)))
     with closing(memory.MemoryGauge(128 * MIB)) as gauge, pytest.raises(asyncio.CancelledError):
         asyncio.run(gauge.keep_tidy())
     assert released == [2, 5]

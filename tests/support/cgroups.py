@@ -3,7 +3,7 @@
 import os
 from contextlib import contextmanager
 
-from lodserve_server.cores.cgroup import controller_folders
+from lodserve_server.machine.cgroup import controller_folders
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from lodserve_proto.errors import InvalidArgumentError, LodserveError
 from lodserve_proto.tensor import Tensor
 from lodserve_server.cli.connection import json_option
 from lodserve_server.cli.terminal import duration, escaped, print_json, print_lines, print_table
-from lodserve_server.cores.plan import plan_cores
+from lodserve_server.machine.core_plan import plan_cores
 from lodserve_server.settings import Settings
 
 _WARM_RUNS, _WARM_SECONDS = 5, 1.0
@@ -43,9 +43,9 @@ def check(path: Path, as_json: bool) -> None:
 def examine(folder: Path) -> dict[str, Any]:
     """Loads it as a server with default settings would. Any failure is in the report."""
     isa.current()  # First, for a clear error where the kernels are missing.
+    from lodserve_server.calls.resources import resources_for
     from lodserve_server.pipelines.dry_run import dry_run
     from lodserve_server.pipelines.loading import FILE_NAME, load_pipeline
-    from lodserve_server.pipelines.scope import Resources
     from lodserve_server.pipelines.step import Run
 
     steps: list[dict[str, Any]] = []
@@ -55,7 +55,7 @@ def examine(folder: Path) -> dict[str, Any]:
         facts = {slot: _facts(value) for slot, value in outputs.items()}
         steps.append({"name": name, "seconds": None, "outputs": facts})
 
-    resources = Resources.of(Settings(), plan_cores("auto"))
+    resources = resources_for(Settings(), plan_cores("auto"))
     try:
         with redirect_stdout(sys.stderr):  # A Python step may print.
             pipeline = load_pipeline(folder, resources)

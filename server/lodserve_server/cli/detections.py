@@ -80,7 +80,7 @@ def draw(path: Path, image: Array | bytes, found: Sequence[Detection]) -> None:
     """Lines and letters grow with it, and better scores lie on top."""
     from PIL import Image, ImageDraw, ImageFont
 
-    from lodserve_server.images import EncodedImage
+    from lodserve_server.pipelines.image_decoding import EncodedImage
 
     pixels = EncodedImage(image, "the image").decode()[0] if isinstance(image, bytes) else image
     channels = np.atleast_3d(pixels)[..., :3].astype(np.uint8)

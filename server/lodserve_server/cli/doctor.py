@@ -6,12 +6,12 @@ from dataclasses import asdict
 import click
 
 from lodserve_kernels import isa
-from lodserve_server.checkup.advice import advise
-from lodserve_server.checkup.box import Box, Cpu, read_box
-from lodserve_server.checkup.self_test import self_test
+from lodserve_server.cli.checkup.advice import advise
+from lodserve_server.cli.checkup.box import Box, Cpu, read_box
+from lodserve_server.cli.checkup.self_test import self_test
 from lodserve_server.cli.connection import json_option
 from lodserve_server.cli.terminal import print_json, print_lines, print_table
-from lodserve_server.cores.plan import CorePlan, format_cpus, plan_cores
+from lodserve_server.machine.core_plan import CorePlan, format_cpus, plan_cores
 
 
 @click.command()

@@ -34,7 +34,7 @@ def init(model: Path, folder: Path | None, raw: bool) -> None:
     isa.current()  # First, for a clear error where the kernels are missing.
     from lodserve_server.cli.starter import starter_toml
     from lodserve_server.pipelines.loading import FILE_NAME
-    from lodserve_server.pipelines.onnx_model import OnnxModel
+    from lodserve_server.runtimes.onnx_runtime import OnnxModel
 
     folder = folder or Path(model.stem)
     whole, path = Path(abspath(folder)), folder / FILE_NAME  # noqa: PTH100

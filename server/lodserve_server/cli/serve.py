@@ -40,8 +40,8 @@ def serve(**values: Any) -> None:
 
 def _run(settings: Settings) -> None:
     isa.current()  # First, for a clear error where the kernels are missing.
-    from lodserve_server.cores.plan import plan_cores
-    from lodserve_server.memory import memory_limit
+    from lodserve_server.machine.core_plan import plan_cores
+    from lodserve_server.machine.sensors import memory_limit
     from lodserve_server.server import run_server
 
     source = click.get_current_context().get_parameter_source

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 
 from lodserve_server.pipelines.loading import FORMAT
-from lodserve_server.pipelines.onnx_model import ModelPort, OnnxModel
+from lodserve_server.runtimes.model import ModelPort
+from lodserve_server.runtimes.onnx_runtime import OnnxModel
 
 _PREPARE = """\
 # An ONNX file does not say how its images were prepared in training. Match that here.

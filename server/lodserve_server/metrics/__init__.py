@@ -1,1 +1,1 @@
-"""What the server counts, and its export to Prometheus."""
+"""The export of metrics to Prometheus."""

@@ -7,8 +7,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from lodserve_kernels._native import WorkerStatus
-from lodserve_server import board
-from lodserve_server.cores.topology import read_cores
+from lodserve_server.machine import sensors
+from lodserve_server.machine.topology import read_cores
 
 
 class BoardCollector(Collector):
@@ -23,7 +23,7 @@ class BoardCollector(Collector):
         return (family for family in families if family.samples)
 
     def _throttling(self) -> Iterator[Metric]:
-        if found := board.throttling(self._root):
+        if found := sensors.throttling(self._root):
             for name, meaning, value in [
                 ("periods", "Periods of the CPU quota that had work.", found.periods),
                 ("throttled_periods", "Periods that used up the quota.", found.throttled_periods),
@@ -42,7 +42,7 @@ class BoardCollector(Collector):
         cpus = {worker.name: worker.cpu for worker in self._workers()}
         top_khz = {core.cpu: core.max_khz for core in read_cores(cpus.values(), self._root)}
         for worker, cpu in cpus.items():
-            if hertz := board.cpu_clock_hertz(cpu, self._root):
+            if hertz := sensors.cpu_clock_hertz(cpu, self._root):
                 now.add_metric([worker, str(cpu)], hertz)
             if kilohertz := top_khz.get(cpu):
                 top.add_metric([worker, str(cpu)], kilohertz * 1000)
@@ -52,12 +52,12 @@ class BoardCollector(Collector):
         heat = GaugeMetricFamily(
             "lodserve_temperature_celsius", "Each thermal zone's heat.", labels=["zone", "type"]
         )
-        for zone, kind, celsius in board.temperatures(self._root):
+        for zone, kind, celsius in sensors.temperatures(self._root):
             heat.add_metric([zone, kind], celsius)
         return heat
 
     def _memory(self) -> Iterator[Metric]:
-        if found := board.memory(self._root):
+        if found := sensors.memory(self._root):
             yield GaugeMetricFamily(
                 "lodserve_memory_used_bytes", "Memory in use under the limit.", found.used_bytes
             )

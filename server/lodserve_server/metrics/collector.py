@@ -14,12 +14,12 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from lodserve_kernels import isa
-from lodserve_server import version
-from lodserve_server.cores.keeper import CoreKeeper
-from lodserve_server.cores.plan import format_cpus
-from lodserve_server.liveness import Liveness
-from lodserve_server.metrics.calls import BOUNDS_SECONDS, Histogram
-from lodserve_server.request_path import RequestPath
+from lodserve_server.about import version
+from lodserve_server.calls.liveness import Liveness
+from lodserve_server.calls.request_path import RequestPath
+from lodserve_server.calls.stats import BOUNDS_SECONDS, Histogram
+from lodserve_server.machine.core_keeper import CoreKeeper
+from lodserve_server.machine.core_plan import format_cpus
 
 _BOUND_LABELS = [*map(str, BOUNDS_SECONDS), "+Inf"]
 

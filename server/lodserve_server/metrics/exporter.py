@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.registry import Collector
 
 from lodserve_server.metrics.http import HttpServer
-from lodserve_server.ports import format_address, listen_error
+from lodserve_server.transports.addresses import format_address, listen_error
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from lodserve_server.metrics.calls import CallStats
+from lodserve_server.calls.stats import CallStats
+from lodserve_server.calls.watcher import PipelineState
 from lodserve_server.metrics.collector import add_histogram
-from lodserve_server.pipelines.watcher import PipelineState
 
 
 class PipelineCollector(Collector):

@@ -5,27 +5,15 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from lodserve_server.transports.grpc.counts import MethodCounts
+
 _LABELS = ["grpc_type", "grpc_service", "grpc_method"]
 _GO_SPELLINGS = {"OK": "OK", "CANCELLED": "Canceled"}
 
 
-class RpcCounts:
-    """One method's counts. Only the event loop writes them."""
-
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
-        self.started = 0
-        self.received = 0
-        self.sent = 0
-        self.handled = {"OK": 0}
-
-    def count_end(self, code: str) -> None:
-        self.handled[code] = self.handled.get(code, 0) + 1
-
-
 class RpcCollector(Collector):
-    def __init__(self) -> None:
-        self.methods: dict[tuple[str, str], RpcCounts] = {}
+    def __init__(self, methods: MethodCounts) -> None:
+        self._methods = methods
 
     def collect(self) -> Iterator[Metric]:
         started, received, sent = (
@@ -39,7 +27,7 @@ class RpcCollector(Collector):
         handled = CounterMetricFamily(
             "grpc_server_handled", "RPCs that ended, by status.", labels=[*_LABELS, "grpc_code"]
         )
-        for names, counts in self.methods.items():
+        for names, counts in self._methods.items():
             labels = [counts.kind, *names]
             for code, count in dict(counts.handled).items():
                 spelling = _GO_SPELLINGS.get(code) or code.title().replace("_", "")

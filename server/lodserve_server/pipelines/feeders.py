@@ -12,15 +12,15 @@ from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, trusted_tensor
 from lodserve_proto.wording import byte_size
-from lodserve_server.pipelines.onnx_model import ModelPort, OnnxModel
 from lodserve_server.pipelines.step import Run
+from lodserve_server.runtimes.model import Model, ModelPort
 
 _CHEAP_PADDING = 8  # Steps; fewer cost less than another run of the model.
 
 
 @dataclass
 class Feeder(ABC):
-    _model: OnnxModel
+    _model: Model
     _ports: dict[str, ModelPort]
     _fixed_batch: int  # 0 if the model takes any.
     _max_batch: int

@@ -10,7 +10,6 @@ from lodserve_kernels.signature import Example, Signature, Slot
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import shown
 from lodserve_server.pipelines.declarations import InputDeclaration, read_attr, read_input
-from lodserve_server.pipelines.files import read_text
 from lodserve_server.pipelines.pipeline import Batching, Pipeline
 from lodserve_server.pipelines.scope import Resources, Scope
 from lodserve_server.pipelines.step import Step
@@ -21,6 +20,7 @@ from lodserve_server.pipelines.steps.operator import OperatorStep
 from lodserve_server.pipelines.steps.python import PythonStep
 from lodserve_server.pipelines.steps.tokenizer import TokenizerStep
 from lodserve_server.pipelines.table import Table, inside
+from lodserve_server.pipelines.text_files import read_text
 
 FILE_NAME = "pipeline.toml"
 FORMAT = 1

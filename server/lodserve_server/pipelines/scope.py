@@ -1,7 +1,6 @@
 """What a step can refer to while its pipeline is being loaded."""
 
 import dataclasses
-import importlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,6 @@ from lodserve_kernels.signature import Attr, Slot
 from lodserve_proto.attributes import Attribute, as_attributes
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import shown, unknown_name
-from lodserve_server.cores.plan import CorePlan
-from lodserve_server.settings import Settings
 
 _FETCHED_FILES = ("model.onnx", "tokenizer.json", "labels.json")
 
@@ -25,12 +22,6 @@ class Resources:
     pin: bool
     limits: Limits
     max_image_pixels: int
-
-    @classmethod
-    def of(cls, settings: Settings, plan: CorePlan) -> "Resources":
-        fastest = min(core.core_class for core in plan.cores)
-        cpus = tuple(core.cpu for core in plan.cores if core.core_class == fastest)
-        return cls(cpus, not settings.no_pin, settings.limits, settings.max_image_pixels)
 
 
 class StepAttrs:
@@ -122,12 +113,3 @@ class Scope:
                 )
             raise InvalidArgumentError(problem)
         return path
-
-
-def import_extra(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InvalidArgumentError(
-            f"this needs {module.partition('.')[0]}: install lodserve with its extra [{extra}]"
-        ) from None

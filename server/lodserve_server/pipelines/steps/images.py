@@ -11,12 +11,13 @@ from lodserve_kernels.signature import Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.tensor import Tensor, Tensors
-from lodserve_server.pipelines.scope import Scope, import_extra
+from lodserve_server.pipelines.scope import Scope
 from lodserve_server.pipelines.step import Run, Step
 from lodserve_server.pipelines.steps.operator import OperatorStep
+from lodserve_server.runtimes.extras import import_extra
 
 if TYPE_CHECKING:
-    from lodserve_server.images import EncodedImage
+    from lodserve_server.pipelines.image_decoding import EncodedImage
 
 # Tiny images would pass the pixel limit by the million, and each costs time and memory.
 MAX_IMAGES = 4096
@@ -25,7 +26,7 @@ MAX_IMAGES = 4096
 class ImageStep:
     def __init__(self, name: str, scope: Scope) -> None:
         import_extra("PIL.Image", "models")
-        from lodserve_server.images import EncodedImage
+        from lodserve_server.pipelines.image_decoding import EncodedImage
 
         self.reads = {"Image": name}
         self.outputs = [

@@ -11,10 +11,10 @@ from lodserve_proto.dtypes import Array, dtype_name
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
 from lodserve_proto.wording import byte_size, shown
-from lodserve_server.pipelines.files import read_text
 from lodserve_server.pipelines.scope import Scope
 from lodserve_server.pipelines.step import Run, single
 from lodserve_server.pipelines.table import Table
+from lodserve_server.pipelines.text_files import read_text
 
 
 class LabelsStep:

@@ -5,10 +5,10 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.wording import unknown_name
 from lodserve_server.pipelines.feeders import RowFeeder, SequenceFeeder
-from lodserve_server.pipelines.onnx_model import OnnxModel
 from lodserve_server.pipelines.scope import Scope
 from lodserve_server.pipelines.step import Run, single
 from lodserve_server.pipelines.table import Table
+from lodserve_server.runtimes.onnx_runtime import OnnxModel
 
 _KEYS = ["model", "input", "inputs", "max_batch", "sequence_axis", "mask", "min_length"]
 

@@ -11,10 +11,10 @@ from lodserve_proto.dtypes import NUMERIC, TEXT
 from lodserve_proto.errors import InvalidArgumentError, LodserveError, TooLargeError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.wording import shown
-from lodserve_server.pipelines.files import read_bytes
 from lodserve_server.pipelines.scope import Scope, StepAttrs
 from lodserve_server.pipelines.step import Run, is_ctrl_c
 from lodserve_server.pipelines.table import Table
+from lodserve_server.pipelines.text_files import read_bytes
 
 _LONGEST_REFUSAL = 500
 

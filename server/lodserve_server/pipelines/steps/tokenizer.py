@@ -9,10 +9,11 @@ from lodserve_kernels.signature import Slot
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
-from lodserve_server.pipelines.files import read_text
-from lodserve_server.pipelines.scope import Scope, import_extra
+from lodserve_server.pipelines.scope import Scope
 from lodserve_server.pipelines.step import Run, single
 from lodserve_server.pipelines.table import Table
+from lodserve_server.pipelines.text_files import read_text
+from lodserve_server.runtimes.extras import import_extra
 
 # Bounds the work on a huge text. A token of prose has about five characters.
 _CHARACTERS_PER_TOKEN = 64

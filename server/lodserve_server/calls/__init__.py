@@ -1,0 +1,1 @@
+"""The request path, the scheduler, and the catalog of targets."""

@@ -1,0 +1,38 @@
+"""What a transport gives the request path."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from lodserve_kernels.plan import Output
+from lodserve_proto.attributes import Attribute
+from lodserve_proto.codec import Timings
+from lodserve_proto.dtypes import Array
+from lodserve_proto.tensor import Tensor, Tensors
+from lodserve_server.calls.reply import Reply
+
+
+class Exchange(Protocol):
+    """One request and its reply, in a transport's own format.
+
+    Methods are called in order, and `reserve` or `encode` sets `reply`. For a request that repeats
+    an earlier one (see repeats.py), the path sets `reply` itself and calls only `seal`.
+    """
+
+    message: bytes
+    reply: Reply
+
+    def target_name(self) -> str: ...
+
+    def decode(self) -> tuple[Tensors, dict[str, Attribute], Sequence[str]]:
+        """The inputs, the attributes, and the outputs asked for."""
+
+    def reserve(self, outputs: Mapping[str, Output]) -> Mapping[str, Array]:
+        """Offers buffers inside the reply. Skipped if the outputs' sizes depend on the data."""
+
+    def encode(self, outputs: Mapping[str, Tensor]) -> None:
+        """Skipped if `reserve` gave buffers."""
+
+    def raw_inputs(self) -> Mapping[str, slice]:
+        """Where each input's raw data lies in `message`. With none, the call is never repeated."""
+
+    def seal(self, timings: Timings) -> bytes: ...

@@ -1,0 +1,61 @@
+"""From a request to a job: decode, check, and find room for the outputs."""
+
+from collections.abc import Mapping, Sequence
+from time import perf_counter
+from typing import TypeVar
+
+import numpy as np
+
+from lodserve_kernels.limits import Limits
+from lodserve_kernels.plan import Target
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_server.calls.exchange import Exchange
+
+_Value = TypeVar("_Value")
+
+
+class Preparation:
+    def __init__(self, target: Target, exchange: Exchange, limits: Limits) -> None:
+        self.target = target
+        self.exchange = exchange
+        self.inputs, attrs, self._wanted = exchange.decode()
+        target.signature.check_outputs(self._wanted)
+        elements = limits.check_inputs(target.signature, self.inputs)
+        plan = self.plan = target.plan(self.inputs, attrs)
+        plan.hold_to(limits, elements)
+        self.checked_at = perf_counter()
+
+        reserved = {} if plan.finish else exchange.reserve(_select(plan.outputs, self._wanted))
+        self._reply_is_laid_out = bool(reserved)
+        self.fills_reply = 0 < len(reserved) == len(plan.outputs)
+        self._buffers = [
+            reserved[name] if name in reserved else output.allocate()
+            for name, output in plan.outputs.items()
+        ]
+        self.args = (*self._buffers, *plan.args)
+
+    def nbytes(self) -> int:
+        """Inputs outweigh their message if they came as value lists, or in shared memory."""
+        inputs = 0
+        for given in self.inputs.values():
+            for tensor in given if isinstance(given, list) else (given,):
+                inputs += tensor.data.nbytes
+                for level in tensor.lod:
+                    inputs += level.nbytes
+        for arg in self.plan.args:
+            if isinstance(arg, np.ndarray) and arg.flags.owndata:  # Converted to another dtype.
+                inputs += arg.nbytes
+        outputs = sum([buffer.nbytes for buffer in self._buffers])
+        return max(inputs, len(self.exchange.message)) + outputs + self.plan.scratch
+
+    def encode(self) -> None:
+        """Once the job has run."""
+        if not self._reply_is_laid_out:
+            self.exchange.encode(_select(self.plan.results(self._buffers), self._wanted))
+
+
+def _select(outputs: Mapping[str, _Value], wanted: Sequence[str]) -> Mapping[str, _Value]:
+    for name in wanted:
+        if name not in outputs:
+            raise InvalidArgumentError(f"this call does not give the output {name}")
+    return {name: outputs[name] for name in wanted} if wanted else outputs

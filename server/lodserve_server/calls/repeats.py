@@ -1,0 +1,100 @@
+"""Skips decoding and checking for a request that differs from an earlier one only in its data.
+
+If every byte outside the inputs' data is the same, then so are the plan and the reply's layout.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lodserve_kernels.plan import Target
+from lodserve_kernels.reuse import MOST_KEPT_BYTES, is_time_to_learn, reusable_args
+from lodserve_server.calls.catalog import Catalog
+from lodserve_server.calls.exchange import Exchange
+from lodserve_server.calls.preparation import Preparation
+from lodserve_server.calls.reply import Layout, Reply
+
+_MOST_SIZES = 64
+
+_Key = tuple[type, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    target: Target
+    work: str | Callable[..., object]
+    unchanged: list[tuple[bytes, int]]  # With their positions in the request.
+    layout: Layout
+    args: list[object]
+    outputs: list[tuple[int, slice]]  # The arguments that lie in the reply.
+    inputs: list[tuple[int, slice]]  # The arguments that lie in the request.
+
+    def bind(self, exchange: Exchange) -> tuple[object, ...]:
+        """Gives the exchange its reply, and returns the kernel's arguments."""
+        reply = exchange.reply = Reply(self.layout)
+        request = memoryview(exchange.message)
+        args = self.args.copy()
+        for index, span in self.outputs:
+            args[index] = reply.view[span]
+        for index, span in self.inputs:
+            args[index] = request[span]
+        return tuple(args)
+
+
+class Repeats:
+    """Keeps one Repeat for each transport and size of message."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._known: dict[_Key, Repeat | None] = {}
+        self._misses: Counter[_Key] = Counter()
+
+    def find(self, exchange: Exchange) -> Repeat | None:
+        message = exchange.message
+        repeat = self._known.get((type(exchange), len(message)))
+        if repeat is None or repeat.target.signature.name in self._catalog.hidden:
+            return None
+        for piece, position in repeat.unchanged:
+            if not message.startswith(piece, position):
+                return None
+        return repeat
+
+    def learn(self, call: Preparation) -> None:
+        """Takes note of a successful call."""
+        exchange = call.exchange
+        if not call.fills_reply:
+            return
+        key = (type(exchange), len(exchange.message))
+        if key not in self._misses and len(self._misses) == _MOST_SIZES:
+            self._misses.clear()
+            self._known.clear()
+        misses = self._misses[key] = self._misses[key] + 1
+        if is_time_to_learn(misses):
+            self._known[key] = _repeat_of(call)
+
+
+def _repeat_of(call: Preparation) -> Repeat | None:
+    exchange, target, plan = call.exchange, call.target, call.plan
+    reusable = reusable_args(target.signature, call.inputs, plan)
+    raw = exchange.raw_inputs() if reusable else {}
+    if not reusable or any(name not in raw for _, name in reusable[1]):
+        return None
+    args, blanks = reusable
+    varying = [(index, raw[name]) for index, name in blanks]
+
+    message, layout = exchange.message, exchange.reply.layout
+    spans = sorted({(span.start, span.stop) for _, span in varying})
+    bounds = [0, *(bound for span in spans for bound in span), len(message)]
+    between = list(zip(bounds[::2], bounds[1::2], strict=True))
+    kept = sum(end - start for start, end in between) + sum(len(piece) for _, piece in layout.fixed)
+    if kept > MOST_KEPT_BYTES:
+        return None
+    return Repeat(
+        target,
+        plan.work,
+        [(message[start:end], start) for start, end in between if start < end],
+        layout,
+        args,
+        [(index, layout.gaps[name][0]) for index, name in enumerate(plan.outputs)],
+        varying,
+    )

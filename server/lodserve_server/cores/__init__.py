@@ -1,1 +1,0 @@
-"""What the machine offers, and which of its cores get a worker."""

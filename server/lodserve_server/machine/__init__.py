@@ -1,0 +1,1 @@
+"""What the machine offers: cores, cgroups, sensors and the allocator."""

@@ -1,0 +1,36 @@
+"""The tuning and the statistics of glibc's malloc."""
+
+import ctypes
+
+from lodserve_server.settings import MIB
+
+_LIBC = ctypes.CDLL(None)
+
+
+def keep_large_blocks() -> None:
+    """Stops glibc from mapping each large message anew: the page faults halve the call rate."""
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    if mallopt := getattr(_LIBC, "mallopt", None):
+        mallopt(mmap_threshold, 32 * MIB)
+        # One message is held up to four times over. The gauge gives it back.
+        mallopt(trim_threshold, 256 * MIB)
+        # Further arenas unmap their heaps as soon as they are empty, whatever the threshold.
+        mallopt(arena_max, 1)
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("figures", ctypes.c_size_t * 10),)
+
+
+def allocated_bytes() -> int | None:
+    """The bytes that malloc has handed out. None before glibc 2.33."""
+    if not (mallinfo := getattr(_LIBC, "mallinfo2", None)):
+        return None
+    mallinfo.restype = _Mallinfo
+    _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo().figures
+    return int(mapped + in_arenas)
+
+
+def release_free_memory() -> None:
+    if malloc_trim := getattr(_LIBC, "malloc_trim", None):
+        malloc_trim(0)

@@ -1,0 +1,85 @@
+"""Keeps the pool on the core plan while the cpuset, the quota or the online cores change."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from lodserve_kernels.pool import Pool
+from lodserve_server.logs import fields
+from lodserve_server.machine.cgroup import quota_files
+from lodserve_server.machine.core_plan import CorePlan, format_cpus, plan_cores
+from lodserve_server.machine.kernel_files import read_text
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 1.0
+
+
+class CoreKeeper:
+    """Owns the pool. It polls, as the kernel announces none of these changes to a process."""
+
+    def __init__(self, choice: str, *, pin: bool, root: Path = Path("/")) -> None:
+        self._root = root
+        self._files: list[Path] = []
+        self._seen: object = None
+        self._refused: set[tuple[str, int]] = set()
+        self.plan = plan_cores(choice, root=root)
+        self.changes = 0
+        self.pool = Pool(_seats(self.plan), pin=pin)
+        # Told of a new plan, and of masks that were overwritten under the old one.
+        self.listeners: list[Callable[[CorePlan], None]] = []
+        self._warn_of_refusals()
+
+    def close(self) -> None:
+        self.pool.close()
+
+    async def keep(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            try:
+                self.look()
+            except Exception:
+                log.exception("cannot follow the cores")
+
+    def look(self) -> None:
+        plan = self.plan
+        # A whole plan takes dozens of files to make, too many for an idle server.
+        if (signs := self._signs()) != self._seen:
+            online = self._root / "sys/devices/system/cpu/online"
+            self._files = [self._root / "proc/self/cgroup", online, *quota_files(self._root)]
+            signs = self._signs()
+            plan = plan_cores(plan.choice, root=self._root, strict=False)
+        moved = self.pool.replan(_seats(plan))
+        self._seen = signs
+        if plan != self.plan:
+            self.plan = plan
+            self.changes += 1
+            cpus = format_cpus(core.cpu for core in plan.cores)
+            facts = fields(workers=len(plan.cores), cpus=cpus, reason=plan.reason)
+            log.warning("core plan changed", extra=facts)
+        elif moved:
+            log.info("workers pinned again")
+        else:
+            return
+        self._warn_of_refusals()
+        for listener in self.listeners:
+            listener(plan)
+
+    def _signs(self) -> object:
+        return os.sched_getaffinity(0), [read_text(file) for file in self._files]
+
+    def _warn_of_refusals(self) -> None:
+        refused = {(w.name, w.cpu): w.pin_error for w in self.pool.workers() if w.pin_error}
+        for (name, cpu), error in refused.items():
+            if (name, cpu) not in self._refused:
+                log.warning(
+                    "%s cannot be pinned to CPU %d (%s); it serves unpinned", name, cpu, error
+                )
+        self._refused = set(refused)
+
+
+def _seats(plan: CorePlan) -> list[tuple[int, int]]:
+    return [(core.cpu, core.core_class) for core in plan.cores]

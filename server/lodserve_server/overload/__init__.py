@@ -1,0 +1,1 @@
+"""The gate, which decides who gets in, and what it watches."""

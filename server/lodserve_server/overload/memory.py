@@ -1,0 +1,93 @@
+"""How the process uses memory, and how short of it it is."""
+
+import asyncio
+import enum
+import mmap
+import os
+
+from lodserve_server.machine.allocator import allocated_bytes, release_free_memory
+from lodserve_server.machine.sensors import memory_limit
+from lodserve_server.settings import MIB
+
+# Less growth than this can come from one legal message, or from the allocator's own slack.
+_LEAST_ROOM = 128 * MIB
+_LEAST_FREE = 16 * MIB
+_TIDY_SECONDS = 5
+
+
+class Pressure(enum.IntEnum):
+    NONE = 0
+    HIGH = 1
+    SEVERE = 2
+    CRITICAL = 3
+
+
+class MemoryGauge:
+    """gRPC tells neither the size of a message that is arriving, nor how much of it has come.
+
+    So this watches the whole process grow from its size at rest.
+    """
+
+    def __init__(self, max_in_flight: int) -> None:
+        self._limit = memory_limit()
+        self._room = max(max_in_flight, _LEAST_ROOM)
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        self._at_rest = self._without_streams = self._latest = self._resident()
+        self._outside_heap = self._at_rest - (allocated_bytes() or 0)
+        self._needs_blocks = False
+
+    def close(self) -> None:
+        os.close(self._statm)
+
+    def note_large_message(self) -> None:
+        self._needs_blocks = True
+
+    async def keep_tidy(self) -> None:
+        """Gives freed blocks back now and then, or the process would stay at its largest size."""
+        while True:
+            await asyncio.sleep(_TIDY_SECONDS)
+            if not self._needs_blocks:
+                release_free_memory()
+            self._needs_blocks = False
+
+    def read(self, *, quiet: bool, streaming: bool) -> Pressure:
+        """What stays in use while all is `quiet`, such as a new model, is the size at rest.
+
+        While `streaming`, it may be unfinished frames instead, so it still counts towards CRITICAL.
+        """
+        before, used = self._latest, self._used()
+        self._latest = used
+        if quiet and used - before < MIB and self._pressure(used):
+            self._at_rest = used
+            if not streaming:
+                self._without_streams = used
+        self._at_rest = min(self._at_rest, used)
+        self._without_streams = min(self._without_streams, used)
+        return self._pressure(used)
+
+    def _pressure(self, used: int) -> Pressure:
+        if used - self._without_streams > self._free(self._without_streams) / 2:
+            return Pressure.CRITICAL
+        growth = used - self._at_rest
+        # For a moment, gRPC holds a message that has arrived three times over.
+        most = min(1.5 * self._room, self._free(self._at_rest) / 3)
+        if growth <= most / 1.5:
+            return Pressure.NONE
+        return Pressure.HIGH if growth <= most else Pressure.SEVERE
+
+    def _free(self, used: int) -> int:
+        return max(self._limit - used, _LEAST_FREE)
+
+    def _used(self) -> int:
+        """Freed blocks do not count, but are kept if possible: faulting them back in is slow."""
+        resident = self._resident()
+        if not (pressure := self._pressure(resident)):
+            return resident
+        if pressure < Pressure.CRITICAL and (allocated := allocated_bytes()) is not None:
+            return min(resident, allocated + self._outside_heap)
+        release_free_memory()
+        return self._resident()
+
+    def _resident(self) -> int:
+        _, resident, of_files, _ = os.pread(self._statm, 128, 0).split(maxsplit=3)
+        return (int(resident) - int(of_files)) * mmap.PAGESIZE

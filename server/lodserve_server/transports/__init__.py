@@ -1,0 +1,1 @@
+"""Thin adapters from each protocol to the request path."""

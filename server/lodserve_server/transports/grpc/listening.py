@@ -1,0 +1,87 @@
+"""Binds a gRPC server to a port or a Unix socket."""
+
+import errno
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import grpc
+
+from lodserve_proto.errors import UnavailableError
+from lodserve_server.transports.addresses import format_address, listen_error
+
+_LONGEST_SOCKET_PATH = 107
+
+
+def listen(
+    server: grpc.aio.Server,
+    host: str,
+    port: int,
+    flag: str,
+    tls: grpc.ServerCredentials | None = None,
+) -> int:
+    """Returns the port."""
+    try:
+        _try_binding(host, port)
+        address = format_address(host, port)
+        return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+    except (OSError, UnicodeError, RuntimeError) as error:
+        raise listen_error(host, port, flag, error) from None
+
+
+@contextmanager
+def listen_unix(server: grpc.aio.Server, path: Path) -> Iterator[None]:
+    """Leave it after the server has stopped."""
+    try:
+        if len(bytes(path)) > _LONGEST_SOCKET_PATH:
+            raise OSError(f"a socket's path may have at most {_LONGEST_SOCKET_PATH} bytes")
+        _remove_stale_socket(path)
+        with socket.socket(socket.AF_UNIX) as probe:  # gRPC does not say why a bind failed.
+            probe.bind(bytes(path))
+        path.unlink()
+        server.add_insecure_port(f"unix:{quote(bytes(path))}")
+    except (OSError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UnavailableError(f"cannot listen on unix:{path}: {reason}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # A successor may have taken the path already.
+            _remove_stale_socket(path)
+
+
+def _remove_stale_socket(path: Path) -> None:
+    """gRPC would replace a socket even while another server listens on it."""
+    if not os.path.lexists(path):
+        return
+    if path.is_symlink() or not path.is_socket():
+        raise OSError("it exists and is not a socket; remove it, or choose another --unix")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(bytes(path))
+        except ConnectionRefusedError:
+            path.unlink()
+            return
+        except BlockingIOError:
+            pass  # Its listener is busy.
+    raise OSError("the socket is already in use; stop what holds it, or choose another --unix")
+
+
+def _try_binding(host: str, port: int) -> None:
+    """gRPC does not say why a bind failed, and shares a name's addresses with another server."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    failures = 0
+    for family, kind, _, _, address in found:
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(address)
+        except OSError as error:
+            # localhost may name ::1 on a machine without IPv6.
+            failures += 1
+            if error.errno == errno.EADDRINUSE or failures == len(found):
+                raise

@@ -1,0 +1,95 @@
+"""A target's declaration and counts, in the protocol's terms."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from lodserve_kernels.plan import Target
+from lodserve_kernels.signature import ANY_DEPTH, Attr, Slot
+from lodserve_proto.oip import oip_pb2 as pb
+from lodserve_server.calls.stats import Histogram, TargetStats
+from lodserve_server.transports.oip_conventions import DATATYPES, VERSION, level_name
+
+
+class _Listed(NamedTuple):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    optional: bool
+
+    def as_metadata(self) -> dict[str, object]:
+        return {"name": self.name, "datatype": self.datatype, "shape": self.shape}
+
+    def as_config(self) -> dict[str, object]:
+        data_type = "TYPE_" + self.datatype.replace("BYTES", "STRING")
+        return {"name": self.name, "data_type": data_type, "dims": self.shape}
+
+
+def metadata(target: Target) -> pb.ModelMetadataResponse:
+    signature = target.signature
+    return pb.ModelMetadataResponse(
+        name=signature.name,
+        versions=[VERSION],
+        platform=f"lodserve_{target.kind}",
+        inputs=[each.as_metadata() for each in _listed(signature.inputs, are_inputs=True)],
+        outputs=[each.as_metadata() for each in _listed(signature.outputs, are_inputs=False)],
+    )
+
+
+def config(target: Target) -> pb.ModelConfig:
+    signature = target.signature
+    return pb.ModelConfig(
+        name=signature.name,
+        platform=f"lodserve_{target.kind}",
+        backend="lodserve",
+        input=[
+            each.as_config() | {"optional": each.optional}
+            for each in _listed(signature.inputs, are_inputs=True)
+        ],
+        output=[each.as_config() for each in _listed(signature.outputs, are_inputs=False)],
+        parameters={name: _default(attr) for name, attr in signature.attrs.items()},
+    )
+
+
+def statistics(stats: TargetStats) -> pb.ModelStatistics:
+    successes = stats.requests["OK"]
+
+    def total(histogram: Histogram) -> pb.ModelStatistics.Duration:
+        return pb.ModelStatistics.Duration(count=successes, ns=round(histogram.sum * 1e9))
+
+    return pb.ModelStatistics(
+        name=stats.name,
+        version=VERSION,
+        inference_count=successes,
+        execution_count=successes,
+        inference_stats=pb.ModelStatistics.Stages(
+            success=total(stats.duration),
+            fail={"count": stats.requests.total() - successes},
+            queue=total(stats.stages["queue"]),
+            compute_input=total(stats.stages["decode"]),
+            compute_infer=total(stats.stages["compute"]),
+            compute_output=total(stats.stages["encode"]),
+        ),
+    )
+
+
+def _listed(slots: Mapping[str, Slot], *, are_inputs: bool) -> Iterator[_Listed]:
+    """The protocol has room for one dtype and one rank: the usual dtype, and the least rank.
+
+    Tools send and request all that is listed, so a LoD that is merely carried along is left out.
+    """
+    for slot in slots.values():
+        dtype = "float32" if "float32" in slot.dtypes else slot.dtypes[0]
+        shape = slot.shape or (-1,) * (slot.rank[0] or min(slot.rank[1], 1))
+        yield _Listed(slot.name, DATATYPES[dtype], shape, slot.optional)
+        least, most = slot.lod_levels
+        for level in range(most if are_inputs and most < ANY_DEPTH[1] else least):
+            optional = slot.optional or level >= least
+            yield _Listed(level_name(slot.name, level), "INT64", (-1,), optional)
+
+
+def _default(attr: Attr) -> pb.ModelConfig.Parameter:
+    """As a string parameter would give it."""
+    value = "" if attr.default is None else attr.default
+    text = value if isinstance(value, str) else json.dumps(value)
+    return pb.ModelConfig.Parameter(string_value=text)

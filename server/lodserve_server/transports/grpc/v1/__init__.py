@@ -1,0 +1,1 @@
+"""lodserve's own protocol."""
