@@ -136,6 +136,9 @@ void raise_lodserve_error(const char* name, const char* message) {
 NB_MODULE(_native, module) {
   using namespace lodserve;
 
+  // Python frees some cycles only after this module, and the warning would break a JSON log.
+  nb::set_leak_warnings(false);
+
   nb::register_exception_translator([](const std::exception_ptr& error, void*) {
     try {
       std::rethrow_exception(error);
