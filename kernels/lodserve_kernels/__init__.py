@@ -18,8 +18,6 @@ from lodserve_proto.tensor import Input, Tensor, as_tensors
 
 __all__ = ["Tensor", "run"]
 
-_LIMITS = Limits()
-
 _last_calls: dict[str, LastCall | None] = {}
 _misses: Counter[str] = Counter()
 
@@ -35,7 +33,6 @@ def run(
     try:
         tensors = as_tensors(inputs)
         plan = operator.plan(tensors, as_attributes(attrs))
-        plan.hold_to(_LIMITS)
         _misses[name] += 1
         if is_time_to_learn(_misses[name]):
             _last_calls[name] = LastCall.of(operator.signature, tensors, attrs, plan)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from lodserve_kernels.limits import IN_PROCESS, Limits
 from lodserve_kernels.plan import Plan
 from lodserve_kernels.signature import Attr, Example, Signature, Slot
 from lodserve_proto.attributes import Attribute
@@ -20,8 +21,13 @@ class Operator:
     signature: Signature
     planner: Callable[..., Plan]
 
-    def plan(self, inputs: Tensors, attrs: dict[str, Attribute]) -> Plan:
-        return self.planner(**self.signature.check(inputs, attrs))
+    def plan(
+        self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits = IN_PROCESS
+    ) -> Plan:
+        elements = limits.check_inputs(self.signature, inputs)
+        plan = self.planner(**self.signature.check(inputs, attrs))
+        plan.hold_to(limits, elements)
+        return plan
 
 
 def operator(

@@ -73,6 +73,9 @@ class Limits:
                 )
 
 
+IN_PROCESS = Limits()
+
+
 def _converted_bytes(slot: Slot, tensor: Tensor) -> int:
     if dtype_name(tensor.data) in slot.dtypes:
         return 0

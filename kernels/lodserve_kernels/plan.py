@@ -112,5 +112,5 @@ class Target(Protocol):
     @property
     def signature(self) -> Signature: ...
 
-    def plan(self, inputs: Tensors, attrs: dict[str, Attribute]) -> Plan:
-        """Checks a request. It allocates nothing large and computes nothing."""
+    def plan(self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits) -> Plan:
+        """Checks a request against `limits` too. It allocates nothing large and computes nothing."""

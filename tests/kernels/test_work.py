@@ -13,11 +13,7 @@ from support.nms import OPEN, apart
 
 
 def run_within(limits, op, inputs, attrs):
-    operator, tensors = find_operator(op), as_tensors(inputs)
-    elements = limits.check_inputs(operator.signature, tensors)
-    plan = operator.plan(tensors, attrs)
-    plan.hold_to(limits, elements)
-    return plan.run_here()
+    return find_operator(op).plan(as_tensors(inputs), attrs, limits).run_here()
 
 
 def ones(*shape, dtype=np.float32):

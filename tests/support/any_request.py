@@ -258,8 +258,7 @@ def nans(tensor):
 def is_answered(operator, request):
     """Raises if the answer is unsound on any instruction set."""
     try:
-        plan = operator.plan(request.inputs(), as_attributes(request.attrs))
-        plan.hold_to(LIMITS)
+        plan = operator.plan(request.inputs(), as_attributes(request.attrs), LIMITS)
         first = run_over(plan, 0xFF, guarded)
     except InternalError:
         raise

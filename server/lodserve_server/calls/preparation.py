@@ -20,9 +20,7 @@ class Preparation:
         self.exchange = exchange
         self.inputs, attrs, self._wanted = exchange.decode()
         target.signature.check_outputs(self._wanted)
-        elements = limits.check_inputs(target.signature, self.inputs)
-        plan = self.plan = target.plan(self.inputs, attrs)
-        plan.hold_to(limits, elements)
+        plan = self.plan = target.plan(self.inputs, attrs, limits)
         self.checked_at = perf_counter()
 
         reserved = {} if plan.finish else exchange.reserve(_select(plan.outputs, self._wanted))

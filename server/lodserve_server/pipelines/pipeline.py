@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any, ClassVar
 
 from lodserve_kernels._native import stop_if_cancelled
+from lodserve_kernels.limits import IN_PROCESS, Limits
 from lodserve_kernels.plan import Plan
 from lodserve_kernels.signature import Signature
 from lodserve_proto.attributes import Attribute
@@ -48,7 +49,10 @@ class Pipeline:
             last_use.pop(key, None)
         self._dead_after = {n: [k for k in last_use if last_use[k] == n] for n in self.steps}
 
-    def plan(self, inputs: Tensors, attrs: dict[str, Attribute]) -> Plan:
+    def plan(
+        self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits = IN_PROCESS
+    ) -> Plan:
+        limits.check_inputs(self.signature, inputs)
         call = PipelineCall(self, self.signature.check(inputs, attrs))
         return Plan({}, call, (), lambda: call.outputs)
 

@@ -32,7 +32,4 @@ class OperatorStep:
         self._limits = scope.resources.limits
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
-        elements = self._limits.check_inputs(self.operator.signature, inputs)
-        plan = self.operator.plan(inputs, self.attrs.given(run.arguments))
-        plan.hold_to(self._limits, elements)
-        return plan.run_here()
+        return self.operator.plan(inputs, self.attrs.given(run.arguments), self._limits).run_here()
