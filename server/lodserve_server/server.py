@@ -1,17 +1,13 @@
-"""The server's life: assemble, listen, serve, stop."""
+"""Assembles the server from its layers, starts it and stops it."""
 
 import asyncio
 import gc
 import logging
-import os
-import signal
-import threading
 import time
-from collections.abc import Coroutine, Mapping
-from contextlib import AsyncExitStack, closing, suppress
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 import grpc
-import uvloop
 
 from lodserve_kernels import isa
 from lodserve_kernels.pool import Pool
@@ -25,7 +21,6 @@ from lodserve_server.calls.request_path import RequestPath
 from lodserve_server.calls.resources import resources_for
 from lodserve_server.calls.watcher import PipelineState, Watcher
 from lodserve_server.logs import fields
-from lodserve_server.machine.allocator import keep_large_blocks
 from lodserve_server.machine.core_keeper import CoreKeeper
 from lodserve_server.machine.core_plan import CorePlan
 from lodserve_server.metrics.board import BoardCollector
@@ -51,20 +46,10 @@ from lodserve_server.transports.grpc.v1.service import InferenceService
 
 log = logging.getLogger(__name__)
 
-_CLEAN_UP_SECONDS = 1.5
 
-
-def run_server(settings: Settings) -> None:
-    """Serves until SIGTERM or SIGINT."""
-    keep_large_blocks()
-    uvloop.run(_serve(settings))
-
-
-async def _serve(settings: Settings) -> None:
-    stopping = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, _begin_stop, stopping, settings.grace)
-
+@asynccontextmanager
+async def serving(settings: Settings, stopping: asyncio.Event) -> AsyncIterator[None]:
+    """Starts the server. Set `stopping` before leaving, which lets accepted calls finish."""
     async with AsyncExitStack() as stack:
         certificates, tokens = stack.enter_context(load_access(settings))
         cores = stack.enter_context(closing(CoreKeeper(settings.cores, pin=not settings.no_pin)))
@@ -118,7 +103,7 @@ async def _serve(settings: Settings) -> None:
             _log_start(*addresses, cores.plan, pool, settings)
         else:
             print(banner(*addresses, cores.plan, pool.workers(), settings), flush=True)
-        await stopping.wait()
+        yield
         log.info("stopping", extra=fields(in_flight=path.admission.in_flight))
         await _stop(server, traffic, settings.grace)
 
@@ -130,19 +115,6 @@ async def _stop(server: grpc.aio.Server, traffic: Traffic, grace: float) -> None
     with suppress(TimeoutError):
         await asyncio.wait_for(traffic.drained(), grace)
     await server.stop(max(deadline - time.monotonic(), 0))
-
-
-def _begin_stop(stopping: asyncio.Event, grace: float) -> None:
-    """Nothing can interrupt a Python step or a model's loading, so a timer bounds the stop."""
-
-    def give_up() -> None:
-        log.error("exiting while a pipeline is still at work")
-        os._exit(0)
-
-    stopping.set()
-    timer = threading.Timer(min(grace + _CLEAN_UP_SECONDS, threading.TIMEOUT_MAX), give_up)
-    timer.daemon = True
-    timer.start()
 
 
 def _run_beside(stack: AsyncExitStack, *chores: Coroutine[None, None, None]) -> None:

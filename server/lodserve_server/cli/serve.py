@@ -42,7 +42,7 @@ def _run(settings: Settings) -> None:
     isa.current()  # First, for a clear error where the kernels are missing.
     from lodserve_server.machine.core_plan import plan_cores
     from lodserve_server.machine.sensors import memory_limit
-    from lodserve_server.server import run_server
+    from lodserve_server.process import run_server
 
     source = click.get_current_context().get_parameter_source
     fitting = defaults_for(memory_limit(), len(plan_cores(settings.cores).cores))
