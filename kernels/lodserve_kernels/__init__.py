@@ -9,7 +9,6 @@ out["Out"].data
 from collections import Counter
 from collections.abc import Mapping
 
-from lodserve_kernels.limits import Limits
 from lodserve_kernels.registry import find_operator
 from lodserve_kernels.reuse import LastCall, is_time_to_learn
 from lodserve_proto.attributes import as_attributes

@@ -113,4 +113,4 @@ class Target(Protocol):
     def signature(self) -> Signature: ...
 
     def plan(self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits) -> Plan:
-        """Checks a request against `limits` too. It allocates nothing large and computes nothing."""
+        """Checks a request and its limits. It allocates nothing large and computes nothing."""
