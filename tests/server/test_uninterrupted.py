@@ -3,7 +3,7 @@ import asyncio
 import pytest
 import uvloop
 
-from lodserve_server.transports.grpc.uninterrupted import uninterrupted
+from lodserve_server.transports.grpc.internals import uninterrupted
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run])

@@ -9,7 +9,7 @@ import grpc
 
 from lodserve_proto.errors import REASON_KEY, LodserveError, OverloadedError
 from lodserve_server.transports.grpc.counts import RpcCounts
-from lodserve_server.transports.grpc.uninterrupted import uninterrupted
+from lodserve_server.transports.grpc.internals import uninterrupted
 
 if TYPE_CHECKING:
     from lodserve_server.transports.grpc.traffic import Traffic

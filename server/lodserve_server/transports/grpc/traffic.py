@@ -13,7 +13,7 @@ from lodserve_server.logs import fields
 from lodserve_server.overload.memory import MemoryGauge, Pressure
 from lodserve_server.overload.shedding import Shedding
 from lodserve_server.transports.grpc.call_io import Context, Status, Wire, status_of
-from lodserve_server.transports.grpc.connections import hang_up
+from lodserve_server.transports.grpc.internals import hang_up
 
 log = logging.getLogger(__name__)
 
