@@ -11,8 +11,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import lodserve
 from lodserve import Client
 from lodserve._messages import encode_request
+from lodserve_server.machine.defaults import defaults_for
 from lodserve_server.overload.admission import Admission
-from lodserve_server.settings import Settings, defaults_for
+from lodserve_server.settings import Settings
 from support.raw import RUN, RawConnection
 from support.server import Server, wait_until
 from support.slow import slow_call

@@ -16,7 +16,7 @@ from lodserve_proto.tensor import Tensor
 from lodserve_server.cli.connection import json_option
 from lodserve_server.cli.terminal import duration, escaped, print_json, print_lines, print_table
 from lodserve_server.machine.core_plan import plan_cores
-from lodserve_server.settings import Settings
+from lodserve_server.machine.defaults import default_settings
 
 _WARM_RUNS, _WARM_SECONDS = 5, 1.0
 
@@ -55,7 +55,7 @@ def examine(folder: Path) -> dict[str, Any]:
         facts = {slot: _facts(value) for slot, value in outputs.items()}
         steps.append({"name": name, "seconds": None, "outputs": facts})
 
-    resources = resources_for(Settings(), plan_cores("auto"))
+    resources = resources_for(default_settings(), plan_cores("auto"))
     try:
         with redirect_stdout(sys.stderr):  # A Python step may print.
             pipeline = load_pipeline(folder, resources)

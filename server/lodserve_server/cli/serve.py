@@ -7,44 +7,32 @@ from click.core import ParameterSource
 
 from lodserve_kernels import isa
 from lodserve_proto.errors import LodserveError
+from lodserve_server.cli.setting_options import setting_options
 from lodserve_server.logs import logging_to_stderr
-from lodserve_server.settings import Settings, defaults_for
+from lodserve_server.machine.defaults import default_settings
 
 
-def _option(setting: dataclasses.Field[Any]) -> click.Option:
-    return click.Option(
-        [f"--{setting.name.replace('_', '-')}"],
-        default=setting.default,
-        envvar=f"LODSERVE_{setting.name.upper()}",
-        **{"show_default": True, **setting.metadata},
-    )
-
-
-@click.command(params=[_option(setting) for setting in dataclasses.fields(Settings)])
+@click.command(params=setting_options())
 def serve(**values: Any) -> None:
     """Run the server.
 
     Every flag is also a variable: --metrics-port is LODSERVE_METRICS_PORT.
     """
-    settings = Settings(**values)
-    with logging_to_stderr(settings.log_format, settings.log_level):
+    with logging_to_stderr(values["log_format"], values["log_level"]):
         try:
-            _run(settings)
+            _run(values)
         except Exception as error:
-            if settings.log_format == "text":
+            if values["log_format"] == "text":
                 raise
             cause = None if isinstance(error, LodserveError) else error
             logging.getLogger(__name__).error("%s", error, exc_info=cause)
             raise SystemExit(1) from None
 
 
-def _run(settings: Settings) -> None:
+def _run(values: dict[str, Any]) -> None:
     isa.current()  # First, for a clear error where the kernels are missing.
-    from lodserve_server.machine.core_plan import plan_cores
-    from lodserve_server.machine.sensors import memory_limit
     from lodserve_server.process import run_server
 
     source = click.get_current_context().get_parameter_source
-    fitting = defaults_for(memory_limit(), len(plan_cores(settings.cores).cores))
-    unset = {name: fitting[name] for name in fitting if source(name) is ParameterSource.DEFAULT}
-    run_server(dataclasses.replace(settings, **unset))
+    given = {name: values[name] for name in values if source(name) is not ParameterSource.DEFAULT}
+    run_server(dataclasses.replace(default_settings(values["cores"]), **given))
