@@ -5,3 +5,6 @@ lint:
   except:
     # The files lie in the Python package that their generated code belongs to.
     - PACKAGE_DIRECTORY_MATCH
+breaking:
+  use:
+    - FILE
