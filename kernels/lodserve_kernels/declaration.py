@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from lodserve_kernels.limits import IN_PROCESS, Limits
 from lodserve_kernels.plan import Plan
+from lodserve_kernels.plan_cache import PlanCache
 from lodserve_kernels.signature import Attr, Example, Signature, Slot
 from lodserve_proto.attributes import Attribute
 from lodserve_proto.tensor import Tensors
@@ -14,14 +14,21 @@ from lodserve_proto.tensor import Tensors
 DECLARED: dict[str, "Operator"] = {}
 
 
-@dataclass(frozen=True, slots=True)
 class Operator:
     kind: ClassVar[str] = "operator"
 
-    signature: Signature
-    planner: Callable[..., Plan]
+    def __init__(self, signature: Signature, planner: Callable[..., Plan]) -> None:
+        self.signature = signature
+        self.planner = planner
+        self.cache = PlanCache(signature, self.plan_afresh)
 
     def plan(
+        self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits = IN_PROCESS
+    ) -> Plan:
+        """Checks, plans and limits a call, unless the cache has done so for one like it."""
+        return self.cache.plan(inputs, attrs, limits)
+
+    def plan_afresh(
         self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits = IN_PROCESS
     ) -> Plan:
         elements = limits.check_inputs(self.signature, inputs)

@@ -1,6 +1,7 @@
 """What one request may cost, and the checks that need only its inputs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from lodserve_kernels.signature import Signature, Slot
 from lodserve_proto.dtypes import NUMPY_DTYPES, dtype_name
@@ -11,7 +12,7 @@ from lodserve_proto.wording import byte_size, plain
 UNLIMITED = 1 << 60
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Limits:
     """Each is the server's flag of that name. The defaults are for calls in process."""
 
@@ -25,6 +26,11 @@ class Limits:
     max_output_size: int = 1 << 30
     max_work: int = UNLIMITED
     on_server: bool = False
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for equal limits, and quick to hash."""
+        return repr(self)
 
     def refusal(self, limit: str, problem: str) -> TooLargeError:
         """`problem` says what passed the field `limit`, as in "X has rank 9"."""

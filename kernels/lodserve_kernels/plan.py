@@ -47,6 +47,8 @@ class Plan:
 
     Without `finish`, the buffers are the results, and may lie inside the reply itself. Where
     sizes depend on the data, `outputs` holds upper bounds and `finish` cuts the buffers down.
+    Such a plan is cached only with `finish_is_reusable`, which promises that `finish` holds no
+    input's data and no state.
 
     Each element that is read or written is a step of work, and `steps` adds to those. Where work
     depends on the data, end `args` with WORK_LIMIT, and count in the kernel (see work.h).
@@ -59,6 +61,7 @@ class Plan:
     finish: Callable[..., dict[str, Tensor]] | None = None
     steps: int = 0
     scratch: int = 0
+    finish_is_reusable: bool = False
 
     def hold_to(self, limits: Limits, elements_read: int = 0) -> None:
         """Refuses a plan that is past the limits, and tells a metered kernel what it may spend."""

@@ -8,10 +8,11 @@ import numpy as np
 from bench import data
 from bench.row import Disagreement, best_times
 from lodserve_kernels import Tensor, isa, run
+from lodserve_kernels.plan_cache import MAX_PLANS
 from lodserve_kernels.registry import find_operator
 from lodserve_proto.tensor import as_tensors
 
-KINDS = 64
+KINDS = 2 * MAX_PLANS  # The cache has forgotten a shape by the time it comes again.
 NMS = {"score_threshold": 0.5, "nms_top_k": 10, "keep_top_k": 10, "background_label": -1}
 
 # An operator, its attributes, and its inputs for each of KINDS sizes.
@@ -66,7 +67,7 @@ def compare(kernels, runs, rounds):
 
 def bare_kernel(op, inputs, attrs):
     """The compiled function, with its arguments and outputs made beforehand."""
-    plan = find_operator(op).plan(as_tensors(inputs), attrs or {})
+    plan = find_operator(op).plan_afresh(as_tensors(inputs), attrs or {})
     buffers = [output.allocate() for output in plan.outputs.values()]
     isa.current()
     call = partial(isa.call_kernel, plan.work, (*buffers, *plan.args))

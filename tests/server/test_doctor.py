@@ -115,9 +115,10 @@ def spoil(monkeypatch, name, when):
         return results
 
     monkeypatch.setattr(Plan, "run_here", spoilt)
-    # A reused plan runs without run_here, and whether there is one depends on earlier tests.
-    monkeypatch.setattr("lodserve_kernels._last_calls", {})
-    monkeypatch.setattr("lodserve_kernels.is_time_to_learn", lambda misses: False)
+    # A cached plan would otherwise run without run_here.
+    monkeypatch.setattr(
+        "lodserve_kernels.template.Template.run", lambda self, arrays: self.bind(arrays).run_here()
+    )
 
 
 def test_a_wrong_tail_fails_even_if_every_instruction_set_agrees(monkeypatch):

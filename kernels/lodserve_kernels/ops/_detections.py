@@ -59,6 +59,7 @@ def plan_detections(
         (boxes, scores, scores.shape, *limits, *args, WORK_LIMIT),
         partial(_cut, counts_name),
         scratch=_BYTES_PER_CLASS * classes if scores.size else 0,
+        finish_is_reusable=True,
     )
 
 
@@ -92,6 +93,7 @@ def plan_ragged_detections(
         (boxes, scores, shape, *limits, offsets, starts, *args, WORK_LIMIT),
         partial(_cut, counts_name),
         scratch=_BYTES_PER_CLASS * classes if scores.size else 0,
+        finish_is_reusable=True,
     )
 
 

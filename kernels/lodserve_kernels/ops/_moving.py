@@ -49,7 +49,8 @@ def moving(plan: Plan, *, repeats: bool = False) -> Plan:
     sizes = list(map(sys.getsizeof, items))
     most = math.prod(out.shape) * max(sizes, default=0)
     numbers = _Numbers(out.shape, "int64", text_bytes=most if repeats else min(most, sum(sizes)))
-    return replace(plan, outputs=plan.outputs | {name: numbers}, args=args, finish=finish)
+    outputs = plan.outputs | {name: numbers}
+    return replace(plan, outputs=outputs, args=args, finish=finish, finish_is_reusable=False)
 
 
 @dataclass(slots=True)

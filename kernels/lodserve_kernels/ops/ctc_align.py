@@ -69,7 +69,7 @@ def ctc_align(
         offsets = Input.lod[0]
         outputs = {"Output": out, "LoD": Output(offsets.shape, "int64")}
         args = (tokens, offsets, len(offsets) - 1, blank, merge_repeated)
-        return Plan(outputs, f"ctc_align_{dtype}", args, _cut)
+        return Plan(outputs, f"ctc_align_{dtype}", args, _cut, finish_is_reusable=True)
 
     if tokens.ndim != 2:
         raise _misshapen(tokens, "[B, L] with InputLength")

@@ -203,7 +203,8 @@ def ctc_greedy_decode(X: Tensor, Length: Tensor | None, blank: int, from_logits:
         "LoD": Output((count + 1,), "int64"),
     }
     args = (x, offsets, lengths, count, steps, classes, blank, from_logits)
-    return Plan(outputs, "ctc_greedy_decode", args, partial(_cut_to_kept, outer))
+    finish = partial(_cut_to_kept, outer)
+    return Plan(outputs, "ctc_greedy_decode", args, finish, finish_is_reusable=True)
 
 
 def _best(shape: tuple[int, ...], lod: Lod) -> dict[str, Output]:

@@ -54,7 +54,8 @@ def sequence_expand(X: Tensor, Y: Tensor, ref_level: int) -> Plan:
         "LoD": Output((copy_offsets.item(-1) + 1,), "int64"),
     }
     args = (x, X.lod[0], row_offsets, copy_offsets, len(lengths), row_bytes(x))
-    return moving(Plan(outputs, "repeat_sequences", args, _with_lod), repeats=True)
+    plan = Plan(outputs, "repeat_sequences", args, _with_lod, finish_is_reusable=True)
+    return moving(plan, repeats=True)
 
 
 @operator(

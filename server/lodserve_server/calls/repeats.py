@@ -1,6 +1,11 @@
-"""Skips decoding and checking for a request that differs from an earlier one only in its data.
+"""Skips decoding for a request that differs from an earlier one only in its data.
 
 If every byte outside the inputs' data is the same, then so are the plan and the reply's layout.
+A Repeat binds the plan cache's template straight to spans of the request and of the reply.
+
+The plan cache alone still needs the request decoded and the reply laid out. For a 4 KB softmax, in
+process on x86, that path takes 20 µs of CPU time (28 in the Open Inference Protocol) and this one
+takes 2. The difference is 7 to 10% of a whole served call.
 """
 
 from collections import Counter
@@ -8,13 +13,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lodserve_kernels.plan import Target
-from lodserve_kernels.reuse import MOST_KEPT_BYTES, is_time_to_learn, reusable_args
+from lodserve_kernels.template import BoundPlan
 from lodserve_server.calls.catalog import Catalog
 from lodserve_server.calls.exchange import Exchange
 from lodserve_server.calls.preparation import Preparation
 from lodserve_server.calls.reply import Layout, Reply
 
 _MOST_SIZES = 64
+_MOST_KEPT_BYTES = 16 * 1024
 
 _Key = tuple[type, int]
 
@@ -69,25 +75,31 @@ class Repeats:
             self._misses.clear()
             self._known.clear()
         misses = self._misses[key] = self._misses[key] + 1
-        if is_time_to_learn(misses):
+        # Learning costs as much as a call, so requests that never repeat should seldom pay for it.
+        if misses == 2 or misses % 16 == 0:
             self._known[key] = _repeat_of(call)
 
 
 def _repeat_of(call: Preparation) -> Repeat | None:
     exchange, target, plan = call.exchange, call.target, call.plan
-    reusable = reusable_args(target.signature, call.inputs, plan)
-    raw = exchange.raw_inputs() if reusable else {}
-    if not reusable or any(name not in raw for _, name in reusable[1]):
+    if not isinstance(plan, BoundPlan):
         return None
-    args, blanks = reusable
-    varying = [(index, raw[name]) for index, name in blanks]
+    template = plan.template
+    if template.list_gaps or any(isinstance(given, list) for given in call.inputs.values()):
+        return None
+    names, raw = list(call.inputs), exchange.raw_inputs()
+    if not raw or any(names[number] not in raw for _, number in template.gaps):
+        return None
+    # The kernel takes its outputs first.
+    args = [*[None] * len(plan.outputs), *template.plan.args]
+    varying = [(len(plan.outputs) + index, raw[names[number]]) for index, number in template.gaps]
 
     message, layout = exchange.message, exchange.reply.layout
     spans = sorted({(span.start, span.stop) for _, span in varying})
     bounds = [0, *(bound for span in spans for bound in span), len(message)]
     between = list(zip(bounds[::2], bounds[1::2], strict=True))
     kept = sum(end - start for start, end in between) + sum(len(piece) for _, piece in layout.fixed)
-    if kept > MOST_KEPT_BYTES:
+    if kept > _MOST_KEPT_BYTES:
         return None
     return Repeat(
         target,

@@ -1,0 +1,180 @@
+"""Keeps an operator's plans for later calls that differ only in their data.
+
+A camera gives the same shapes and attributes with every frame, and planning them again takes
+longer than a small kernel does. A key holds all that planning may read: the limits, the
+attributes, each input's shape, dtype and LoD, and the values of the inputs that steer the plan.
+"""
+
+import marshal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from lodserve_kernels.limits import Limits
+from lodserve_kernels.plan import Plan
+from lodserve_kernels.signature import Signature
+from lodserve_kernels.template import Template
+from lodserve_proto.attributes import Attribute, as_attributes
+from lodserve_proto.dtypes import Array, dtype_name
+from lodserve_proto.lod import Lod
+from lodserve_proto.tensor import Tensor, Tensors, as_tensors, trusted_tensor
+
+# These bounds apply to each operator.
+MAX_PLANS = 128
+MAX_BYTES = 256 * 1024
+MAX_PLAN_BYTES = 32 * 1024
+
+_Key = tuple[object, ...]
+_Planner = Callable[[Tensors, dict[str, Attribute], Limits], Plan]
+
+
+class PlanCache:
+    """A plan is kept when its key comes a second time, and the oldest plan makes room for it.
+
+    Calls that never repeat therefore pay only for their key, and evict nothing. Any thread may
+    use the cache.
+    """
+
+    def __init__(self, signature: Signature, plan_afresh: _Planner) -> None:
+        self._slots = signature.inputs
+        self._steering = {name for name, slot in self._slots.items() if slot.steers_plan}
+        self._plan_afresh = plan_afresh
+        self._templates: dict[_Key | None, Template] = {}
+        self._sizes: dict[_Key, int] = {}
+        self._writing = threading.Lock()
+        # Misses are counted by the key's hash. A race or a collision only moves the learning.
+        self._misses: dict[int, int] = {}
+
+    def plan(self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits) -> Plan:
+        arrays: list[Array] = []
+        key = self._key(inputs, attrs, limits, arrays)
+        if template := self._templates.get(key):
+            return template.bind(arrays)
+        if key and self._count_miss(key) == 2 and self._is_passed_as_given(inputs):
+            return self._learn(inputs, attrs, limits)
+        return self._plan_afresh(inputs, attrs, limits)
+
+    def run(
+        self, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None, limits: Limits
+    ) -> dict[str, Tensor]:
+        """Plans and runs a caller's own arguments, converting them only if no kept plan matches."""
+        arrays: list[Array] = []
+        key = None
+        if type(inputs) is dict:
+            key = self._key(inputs, {} if attrs is None else attrs, limits, arrays)
+        if template := self._templates.get(key):
+            return template.run(arrays)
+        planner: _Planner = self.plan
+        if key and hash(key) not in self._misses:
+            self._count_miss(key)
+            planner = self._plan_afresh  # A new call need not make its key a second time.
+        return planner(as_tensors(inputs), as_attributes(attrs), limits).run_here()
+
+    def _key(
+        self, inputs: Mapping[str, Any], attrs: Any, limits: Limits, arrays: list[Array]
+    ) -> _Key | None:
+        """None for a call that cannot be kept. Also appends the inputs' arrays to `arrays`."""
+        try:
+            # Unlike ==, marshal tells 1 from 1.0 and True, and 0.0 from -0.0. Its version 2 writes
+            # equal values alike, whichever objects they share.
+            key: list[object] = [limits.fingerprint, marshal.dumps(attrs, 2)]
+        except ValueError:
+            return None
+        for name, given in inputs.items():
+            # An empty list stays whole and is refused below, as a caller means an array by it.
+            for tensor in given if type(given) is list and given else (given,):
+                if type(tensor) is Tensor:
+                    data = tensor.data
+                    key += (name, data.shape, data.dtype)
+                    for level in tensor.lod:
+                        if level.nbytes > MAX_PLAN_BYTES:
+                            return None
+                        key.append(level.tobytes())
+                elif type(given) is np.ndarray and given.flags.c_contiguous:
+                    data = given
+                    key += (name, data.shape, data.dtype)
+                else:
+                    return None
+                if name in self._steering:
+                    if data.nbytes > MAX_PLAN_BYTES:
+                        return None
+                    key.append(data.tobytes())
+                arrays.append(data)
+        return tuple(key)
+
+    def _count_miss(self, key: _Key) -> int:
+        digest = hash(key)
+        misses = self._misses.get(digest, 0) + 1
+        if misses == 1 and len(self._misses) >= MAX_PLANS:
+            self._misses.clear()
+        self._misses[digest] = misses
+        return misses
+
+    def _is_passed_as_given(self, inputs: Tensors) -> bool:
+        """False for text and for converted data, of which a plan holds a copy and not the input."""
+        for name, given in inputs.items():
+            slot = self._slots.get(name)
+            for tensor in given if isinstance(given, list) else (given,):
+                if slot is None or tensor.data.dtype.hasobject:
+                    return False
+                if name not in self._steering and dtype_name(tensor.data) not in slot.dtypes:
+                    return False
+        return True
+
+    def _learn(self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits) -> Plan:
+        inputs = {
+            name: [self._isolate(name, tensor) for tensor in given]
+            if isinstance(given, list)
+            else self._isolate(name, given)
+            for name, given in inputs.items()
+        }
+        plan = self._plan_afresh(inputs, attrs, limits)
+        arrays: list[Array] = []
+        key = self._key(inputs, attrs, limits, arrays)
+        # Only the inputs that do not steer are views now, and only they differ in later calls.
+        views = {number: array for number, array in enumerate(arrays) if array.base is not None}
+        template = Template.of(plan, views)
+        if key is None or template is None:
+            return plan
+        self._keep(key, template)
+        return template.bind(arrays)
+
+    def _isolate(self, name: str, tensor: Tensor) -> Tensor:
+        """Copies what the key holds, and gives the other data a view of its own.
+
+        The copies belong to no request, and cannot change between the plan and its key as shared
+        memory can. The views tell two slots apart when the caller gave both the same array.
+        """
+        data = tensor.data.copy() if name in self._steering else tensor.data.view()
+        return trusted_tensor(data, _copy_of(tensor.lod))
+
+    def _keep(self, key: _Key, template: Template) -> None:
+        plan = template.plan
+        lods = [output.lod for output in plan.outputs.values()]
+        size = _size_of((key, plan.args, lods, template.list_gaps))
+        # Waiting is not worth it, and a process that a step has forked could wait for ever.
+        if size > MAX_PLAN_BYTES or not self._writing.acquire(blocking=False):
+            return
+        try:
+            self._templates[key], self._sizes[key] = template, size
+            while len(self._sizes) > MAX_PLANS or sum(self._sizes.values()) > MAX_BYTES:
+                oldest = next(iter(self._sizes))
+                del self._templates[oldest], self._sizes[oldest]
+            self._misses.pop(hash(key), None)
+        finally:
+            self._writing.release()
+
+
+def _copy_of(lod: Lod) -> Lod:
+    copies = tuple(level.copy() for level in lod)
+    for level in copies:
+        level.setflags(write=False)
+    return copies
+
+
+def _size_of(value: object) -> int:
+    items = sum(map(_size_of, value)) if isinstance(value, (list, tuple)) else 0
+    return sys.getsizeof(value) + items
