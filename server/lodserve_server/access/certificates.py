@@ -10,12 +10,16 @@ from lodserve_proto.credentials import load_key, read_certificates
 from lodserve_server.access.rotation import Rotating
 
 
-class _Loaded(NamedTuple):
+class _TlsConfigs(NamedTuple):
+    """The same certificate and key, in the form that each of the two servers needs."""
+
     for_grpc: grpc.ServerCertificateConfiguration
     for_https: ssl.SSLContext
 
 
-class Certificates(Rotating[_Loaded]):
+class Certificates(Rotating[_TlsConfigs]):
+    """The server's TLS configuration, reloaded when its files change."""
+
     def __init__(self, certificate: Path, key: Path, client_ca: Path | None) -> None:
         self._is_mutual = client_ca is not None
         files = [certificate, key, *([client_ca] if client_ca else [])]
@@ -34,16 +38,16 @@ class Certificates(Rotating[_Loaded]):
 
         return grpc.dynamic_ssl_server_credentials(
             given,
-            before_handshake,  # type: ignore[arg-type]  # None keeps the last one.
+            before_handshake,  # type: ignore[arg-type]  # On None, gRPC keeps the last one.
             require_client_authentication=self._is_mutual,
         )
 
 
-def _load(certificate: Path, key: Path, client_ca: Path | None) -> _Loaded:
+def _load(certificate: Path, key: Path, client_ca: Path | None) -> _TlsConfigs:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     chain = read_certificates("--tls-cert", certificate)
     private_key = load_key(context, "--tls-key", key, certificate)
     roots = read_certificates("--tls-client-ca", client_ca) if client_ca else None
-    return _Loaded(
+    return _TlsConfigs(
         grpc.ssl_server_certificate_configuration([(private_key, chain)], roots), context
     )

@@ -1,4 +1,4 @@
-"""What the settings ask for, and what they leave open."""
+"""Loads the credentials that the settings name, and warns if the server is left unprotected."""
 
 import ipaddress
 import logging
@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.access.certificates import Certificates
-from lodserve_server.access.rotation import following
+from lodserve_server.access.rotation import reloading
 from lodserve_server.access.tokens import Tokens
 from lodserve_server.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_NEEDS = {
+_REQUIRES = {
     "tls_cert": "tls_key",
     "tls_key": "tls_cert",
     "tls_client_ca": "tls_cert",
@@ -24,13 +24,16 @@ _NEEDS = {
 
 
 class Access(NamedTuple):
+    """The server's credentials. Each is None unless the settings turn it on."""
+
     certificates: Certificates | None
     tokens: Tokens | None
 
 
 @contextmanager
 def load_access(settings: Settings) -> Iterator[Access]:
-    for given, needed in _NEEDS.items():
+    """Loads the credentials, and reloads them as their files change until the block ends."""
+    for given, needed in _REQUIRES.items():
         if getattr(settings, given) and not getattr(settings, needed):
             raise InvalidArgumentError(f"--{given} needs --{needed} too".replace("_", "-"))
     certificates = None
@@ -39,7 +42,7 @@ def load_access(settings: Settings) -> Iterator[Access]:
     access = Access(certificates, Tokens(settings.token_file) if settings.token_file else None)
     if warning := exposure(settings):
         log.warning("%s", warning)
-    with following([each for each in access if each]):
+    with reloading([each for each in access if each]):
         yield access
 
 
@@ -49,7 +52,7 @@ def summary(settings: Settings) -> str:
 
 
 def exposure(settings: Settings) -> str | None:
-    """The gravest thing that the network can do, if any."""
+    """Returns a warning about the most serious exposure to the network, if there is one."""
     if not settings.tls_cert and _is_beyond_loopback(settings.host):
         if settings.token_file:
             return (
@@ -70,6 +73,6 @@ def _is_beyond_loopback(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host, None)
     except (OSError, UnicodeError):
-        return False  # Listening will fail, and say why.
+        return False  # Binding to this host will fail later, with a clear error.
     addresses = (str(entry[4][0]).removeprefix("::ffff:") for entry in found)
     return not all(ipaddress.ip_address(address).is_loopback for address in addresses)

@@ -1,4 +1,4 @@
-"""Credentials that follow their files."""
+"""Reloads credentials when their files change."""
 
 import logging
 import threading
@@ -13,13 +13,13 @@ from lodserve_server.logs import fields
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 
 _Value = TypeVar("_Value")
 
 
 class Rotating(Generic[_Value]):
-    """`value` is what `load` last made of the files without an error."""
+    """A value that is loaded from files. `value` is the last result of `load` that succeeded."""
 
     def __init__(self, name: str, files: Sequence[Path], load: Callable[[], _Value]) -> None:
         self._name = name
@@ -29,7 +29,11 @@ class Rotating(Generic[_Value]):
         self.value = load()
 
     def look(self) -> None:
-        """Takes files only once two looks agree: half a token is a token too."""
+        """Reloads the value if the files have changed, and were the same at the previous call.
+
+        Waiting for two equal readings skips half-written files: half a token would be accepted as a
+        valid token.
+        """
         before, self._seen = self._seen, self._contents()
         if self._seen != before or self._seen == self._tried:
             return
@@ -45,7 +49,7 @@ class Rotating(Generic[_Value]):
         self._tried = self._seen
 
     def _contents(self) -> list[bytes | None]:
-        """Times and inodes would miss a swapped link, or a rewrite within one clock tick."""
+        """Reads the files whole, as times and inodes can miss a swapped link or a quick rewrite."""
         return [_content(file) for file in self._files]
 
 
@@ -57,20 +61,21 @@ def _content(file: Path) -> bytes | None:
 
 
 @contextmanager
-def following(credentials: Sequence[Rotating[Any]]) -> Iterator[None]:
-    """On a thread of its own, so that a slow disk holds no call."""
+def reloading(credentials: Sequence[Rotating[Any]]) -> Iterator[None]:
+    """Polls the credentials' files on a separate thread, so that a slow disk delays no call."""
     stopped = threading.Event()
 
-    def follow() -> None:
-        while not stopped.wait(_SECONDS_BETWEEN_LOOKS):
+    def poll() -> None:
+        while not stopped.wait(_POLL_SECONDS):
             for each in credentials:
                 try:
                     each.look()
-                except Exception:  # Such as a lack of memory, which must not end revocation.
+                # The thread must survive any error, or a removed token would stay valid.
+                except Exception:
                     log.exception("cannot look for new credentials")
 
     if credentials:
-        threading.Thread(target=follow, name="lodserve-credentials", daemon=True).start()
+        threading.Thread(target=poll, name="lodserve-credentials", daemon=True).start()
     try:
         yield
     finally:

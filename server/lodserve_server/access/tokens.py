@@ -10,7 +10,11 @@ from lodserve_server.access.rotation import Rotating
 
 
 class Tokens(Rotating[list[bytes]]):
-    """Compares digests, so that the time tells nothing about a token, not even its length."""
+    """The accepted tokens, reloaded when their file changes.
+
+    Tokens are compared as digests, so that timing reveals nothing about them, not even their
+    length.
+    """
 
     def __init__(self, file: Path) -> None:
         super().__init__(
@@ -18,7 +22,7 @@ class Tokens(Rotating[list[bytes]]):
         )
 
     def objection(self, metadata: Iterable[tuple[str, str | bytes]]) -> str | None:
-        """Why a call with this metadata is refused, if it is."""
+        """Returns the reason to refuse a call with this metadata, or None to accept it."""
         for key, value in metadata:
             if key == TOKEN_KEY:
                 scheme, _, token = str(value).partition(" ")

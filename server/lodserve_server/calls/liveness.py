@@ -1,4 +1,4 @@
-"""Whether the server needs a restart: nothing else can stop a job that never ends."""
+"""Detects stuck workers. Only a restart of the server can stop a job that never ends."""
 
 import asyncio
 import logging
@@ -16,22 +16,27 @@ _RECHECK_SECONDS = 0.1
 
 
 class Liveness:
+    """Tracks the workers whose job has run past --stuck-after, for health checks and systemd."""
+
     def __init__(self, pool: Pool, stuck_after: float) -> None:
         self._pool = pool
         self._stuck_after = stuck_after
-        self.stuck: dict[str, str] = {}  # Each stuck worker's target.
-        self.changed = asyncio.Event()  # Replaced once it is set.
+        self.stuck: dict[str, str] = {}  # Maps each stuck worker's name to its target.
+        self.changed = asyncio.Event()  # Each change sets this event and replaces it.
 
     async def watch(self) -> None:
-        """Sleeps until a worker could first be stuck."""
+        """Checks the workers, then sleeps until the earliest time that one could be stuck."""
         while self._stuck_after:
             pause = _RECHECK_SECONDS
             with suppress(MemoryError):
-                pause = max(pause, self._look())
+                pause = max(pause, self._check_workers())
             await asyncio.sleep(pause)
 
     async def feed_systemd(self) -> None:
-        """With WatchdogSec=, systemd restarts a service that stops sending these."""
+        """Notifies systemd's watchdog while no worker is stuck.
+
+        With WatchdogSec=, systemd restarts a service whose notifications stop.
+        """
         address, period = os.environ.get("NOTIFY_SOCKET"), os.environ.get("WATCHDOG_USEC", "")
         if address and period.isdecimal() and int(period):
             await self._feed(
@@ -48,7 +53,8 @@ class Liveness:
                     log.warning("cannot reach systemd's watchdog", extra=fields(error=str(error)))
                 await asyncio.sleep(period / 4)
 
-    def _look(self) -> float:
+    def _check_workers(self) -> float:
+        """Updates `stuck`, and returns the seconds until the oldest job passes the limit."""
         workers, limit = self._pool.workers(), self._stuck_after
         stuck = {w.name: w.current_target for w in workers if w.current_task_seconds >= limit}
         if stuck != self.stuck:

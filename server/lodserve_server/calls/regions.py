@@ -1,7 +1,8 @@
 """Shared memory: the regions that local clients register, and one request's use of them.
 
-A region is an open file that is read and written by copying. Its owner may rewrite or shrink it at
-any moment: a mapping would let checked values change, or end the server with SIGBUS.
+A region is an open file that the server reads and writes by copying. It is never mapped, because
+its owner may rewrite or shrink it at any moment: values could change after they were checked, or
+the server could die of SIGBUS.
 """
 
 import errno
@@ -23,15 +24,16 @@ from lodserve_proto.wording import byte_size, shown, unknown_name
 from lodserve_server.settings import Settings
 
 _FOLDER = "/dev/shm"
-_LONGEST_NAME = 255
-_SMALLEST_SHARED_COPY = 1 << 20
+_MAX_NAME_LENGTH = 255
+_MIN_PARALLEL_COPY = 1 << 20
 
-# Not a pool job, which could wait behind a model while the event loop waits for it.
+# Copies have their own thread. On the worker pool, a copy could wait behind a model while the event
+# loop waits for the copy.
 _copier = ThreadPoolExecutor(1, "lodserve-copy")
 
 
 class Span(NamedTuple):
-    """Bytes of a region."""
+    """A range of bytes within a region."""
 
     region: str
     offset: int
@@ -40,6 +42,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Region:
+    """A part of a file in /dev/shm that a client has registered under a name."""
+
     name: str
     key: str
     offset: int
@@ -47,9 +51,10 @@ class Region:
     descriptor: int
 
     def is_abandoned(self) -> bool:
-        """Whether its file is deleted and nobody holds a lock on it.
+        """Whether the region's file is deleted and nobody holds a lock on it.
 
-        Our client deletes the file at once and keeps a lock, which ends with its process.
+        The Python client deletes the file at once and keeps a lock on it. The lock ends with the
+        client's process, so a client that crashes leaves no region behind.
         """
         if os.fstat(self.descriptor).st_nlink:
             return False
@@ -62,7 +67,7 @@ class Region:
 
 
 class Regions:
-    """The one registry, for every protocol. Only the event loop's thread uses it."""
+    """The registered regions, shared by every protocol. Only the event loop's thread uses it."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -80,14 +85,14 @@ class Regions:
             )
 
     def register(self, name: str, key: str, offset: int, size: int) -> None:
-        if not 0 < len(name) <= _LONGEST_NAME:
+        if not 0 < len(name) <= _MAX_NAME_LENGTH:
             raise InvalidArgumentError(
-                f"region name {shown(name)} must have 1 to {_LONGEST_NAME} characters"
+                f"region name {shown(name)} must have 1 to {_MAX_NAME_LENGTH} characters"
             )
         self._drop_abandoned()
         known = self._regions.get(name)
         if known and (known.key, known.offset, known.size) == (key, offset, size):
-            return  # gRPC may send a call twice.
+            return  # gRPC may retry a call, so a repeated registration succeeds.
         try:
             if known:
                 raise InvalidArgumentError("the name is taken; unregister it first")
@@ -97,7 +102,7 @@ class Regions:
             raise error.within(f"region {shown(name)}") from None
 
     def unregister(self, name: str) -> None:
-        """As in Triton, no name means all, and an unknown name is no error."""
+        """As in Triton, an empty name removes all regions, and an unknown name is not an error."""
         for each in [name] if name else list(self._regions):
             if region := self._regions.pop(each, None):
                 os.close(region.descriptor)
@@ -107,7 +112,10 @@ class Regions:
         return [self._named(name)] if name else list(self._regions.values())
 
     def locate(self, span: Span) -> tuple[int, int]:
-        """A descriptor and a position in it. Use them at once: a region may be unregistered."""
+        """Returns the span's file descriptor and its position in that file.
+
+        Use both before the next await, because unregistering the region closes the descriptor.
+        """
         region = self._named(span.region)
         if span.offset < 0 or span.size < 0 or span.offset + span.size > region.size:
             raise InvalidArgumentError(
@@ -121,7 +129,7 @@ class Regions:
             )
         position = region.offset + span.offset
         if os.fstat(region.descriptor).st_size < position + span.size:
-            raise _shrunk(span)
+            raise _shrunk_error(span)
         return region.descriptor, position
 
     def _named(self, name: str) -> Region:
@@ -151,7 +159,7 @@ class Regions:
 
 
 class RegionAccess:
-    """One request's way to the regions. It may read, and write, as much as a message may hold."""
+    """Reads and writes regions for one request, up to --max-message-size in each direction."""
 
     __slots__ = ("_peer", "_read", "_regions", "_written", "used")
 
@@ -173,11 +181,11 @@ class RegionAccess:
         self._check_total("inputs", self._read)
         data = np.empty(span.size, np.uint8).data
         if _copy_from(descriptor, position, data) < span.size:
-            raise _shrunk(span)
+            raise _shrunk_error(span)
         return data.toreadonly()
 
     def write(self, span: Span, data: bytes | memoryview) -> None:
-        """`data` is a flat run of bytes, which need not fill the span."""
+        """Writes `data`, which must be flat and may be shorter than the span."""
         descriptor, position = self.check(span)
         if len(data) > span.size:
             raise InvalidArgumentError(
@@ -218,7 +226,7 @@ def _open(key: str, offset: int, size: int) -> int:
             f"key {shown(key)} must name a file directly in {_FOLDER}, such as '/frames'"
         )
     try:
-        # Without O_NONBLOCK, a FIFO or a lease on the file could hold up the server.
+        # Without O_NONBLOCK, opening a FIFO or a leased file could block the server.
         flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         descriptor = os.open(f"{_FOLDER}/{file}", flags)
     except OSError as error:
@@ -237,7 +245,7 @@ def _open(key: str, offset: int, size: int) -> int:
     )
 
 
-def _shrunk(span: Span) -> InvalidArgumentError:
+def _shrunk_error(span: Span) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"region {shown(span.region)} has shrunk: "
         f"its file no longer holds {span.size} bytes at offset {span.offset}"
@@ -245,8 +253,11 @@ def _shrunk(span: Span) -> InvalidArgumentError:
 
 
 def _copy_from(descriptor: int, position: int, data: memoryview) -> int:
-    """Returns the bytes read. One core cannot fill the memory bus, so two share a large copy."""
-    if len(data) < _SMALLEST_SHARED_COPY:
+    """Fills `data` from the file, and returns the number of bytes read.
+
+    Two threads share a large copy, because one core cannot saturate the memory bus.
+    """
+    if len(data) < _MIN_PARALLEL_COPY:
         return os.preadv(descriptor, [data], position)
     half = len(data) // 2
     second = _copier.submit(os.preadv, descriptor, [data[half:]], position + half)

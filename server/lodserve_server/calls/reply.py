@@ -12,7 +12,11 @@ from lodserve_proto.wording import byte_size
 
 
 class Layout:
-    """A message made of `pieces`: bytes, or a named gap that is as large as an Output."""
+    """The positions of a reply's parts.
+
+    Each of `pieces` is either fixed bytes, or a name and an Output. The latter leaves a gap of the
+    output's size, which a kernel fills later.
+    """
 
     def __init__(self, pieces: Sequence[bytes | tuple[str, Output]], limit: int) -> None:
         self.fixed: list[tuple[slice, bytes]] = []
@@ -33,7 +37,11 @@ class Layout:
 
 
 class Reply:
-    """Every gap must be filled before `message` is sent, or it would leak old memory."""
+    """A reply's buffer, with the fixed bytes of its layout already written.
+
+    The buffer is not zeroed. Fill every gap before sending `message`, or the reply would leak old
+    memory.
+    """
 
     def __init__(self, layout: Layout) -> None:
         blank = BlankBytes(layout.size)
@@ -44,6 +52,7 @@ class Reply:
             self.view[span] = piece
 
     def gaps(self) -> dict[str, Array]:
+        """Returns a writable array over each output's place in the buffer."""
         return {
             name: np.ndarray(output.shape, NUMPY_DTYPES[output.dtype], self.view, span.start)
             for name, (span, output) in self.layout.gaps.items()

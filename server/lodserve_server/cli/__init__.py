@@ -8,20 +8,23 @@ import click
 
 from lodserve_proto.errors import LodserveError
 
-# Each is the name of a module here, and of the command in it.
+# Each command is a function of this name, in a module of the same name.
 COMMANDS = ["serve", "ops", "call", "init", "check", "status", "health", "doctor", "bench"]
 
 
 class _LazyGroup(click.Group):
+    """Imports a subcommand when it is used, and prints a LodserveError as one line."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        # Before NumPy loads: its BLAS would start a spinning thread per CPU, outside the plan.
+        # Set this before NumPy loads, or its BLAS starts a spinning thread on every CPU.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        if cmd_name != "serve":  # gRPC would print each failed handshake above our one line.
+        # gRPC's own log would repeat each failed handshake above the command's error.
+        if cmd_name != "serve":
             os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         module = importlib.import_module(f"{__name__}.{cmd_name}")
         command: click.Command = getattr(module, cmd_name)

@@ -12,7 +12,7 @@ PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
 
 def percentiles(counts: Sequence[int], bounds: Sequence[float]) -> dict[str, float | None]:
-    """Estimates as Prometheus does: linear within a bucket, and never above the last bound."""
+    """Estimates percentiles as Prometheus does: linear in a bucket, capped at the last bound."""
     return {name: _quantile(share, counts, bounds) for name, share in PERCENTILES.items()}
 
 
@@ -24,8 +24,11 @@ def percentile_cells(seconds: dict[str, float | None], bounds: Sequence[float]) 
 
 
 def activity(before: StatusResponse | None, now: StatusResponse) -> dict[str, Any]:
-    """Since `before`, or since the server's start if `before` is missing or from an older run."""
-    since_start = before is None or not _continues(before, now)
+    """Returns the rates and latencies since `before`.
+
+    If `before` is None, or the server has restarted since, they cover the time since its start.
+    """
+    since_start = before is None or not _is_same_run(before, now)
     start = StatusResponse() if before is None or since_start else before
     seconds = max(now.uptime_seconds - start.uptime_seconds, 1e-9)
     busy = {worker.name: worker.busy_seconds for worker in start.workers}
@@ -53,7 +56,7 @@ def activity(before: StatusResponse | None, now: StatusResponse) -> dict[str, An
     }
 
 
-def _continues(before: StatusResponse, now: StatusResponse) -> bool:
+def _is_same_run(before: StatusResponse, now: StatusResponse) -> bool:
     calls = {stats.target: sum(stats.requests.values()) for stats in now.targets}
     return now.uptime_seconds > before.uptime_seconds and all(
         calls.get(stats.target, 0) >= sum(stats.requests.values()) for stats in before.targets

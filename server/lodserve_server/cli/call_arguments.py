@@ -1,4 +1,4 @@
-"""From the words of `lodserve call` to inputs and attributes, guided by the declaration."""
+"""Turns the arguments of `lodserve call` into the inputs and attributes that a target declares."""
 
 import os
 import re
@@ -32,7 +32,7 @@ attr_option = click.option(
 def read_inputs(
     target: Target, words: Sequence[str], lods: Sequence[str]
 ) -> dict[str, list[Tensor]]:
-    """The tensors of each slot, in order: one, unless it is a list slot."""
+    """Returns each slot's tensors, in order. Only a list slot has more than one."""
     slots = {slot.name: slot for slot in target.inputs}
     inputs: dict[str, list[Tensor]] = {}
     for word in words:
@@ -46,13 +46,17 @@ def read_inputs(
 
 
 def given_files(words: Sequence[str], slot: str) -> list[Path]:
-    """The files, other than tensor files, that the words may have put into a slot."""
+    """Returns the files that the arguments may have put into `slot`, except tensor files."""
     values = [value for name, value in map(_split, words) if name in (slot, None)]
     return [_path(value) for value in values if _is_file(value) and not _tensor_file(value)]
 
 
 def _as_one(tensors: list[Tensor], slot: SlotSpec) -> Tensor:
-    """Texts and files become a batch, and nested lists a LoD, as far as the slot needs it."""
+    """Makes one tensor of the values given for a slot.
+
+    Repeated texts and files become a batch. Nested lists of strings become a LoD if the slot needs
+    one.
+    """
     tensor = tensors[0]
     if all(each.data.dtype == object and each.data.ndim == 0 for each in tensors):
         if len(tensors) > 1 or slot.min_rank > 0:
@@ -109,7 +113,8 @@ def _tensor_file(value: str) -> tuple[Path, str | None] | None:
 
 
 def _path(text: str) -> Path:
-    # A shell leaves the tilde alone after some names, and Path.expanduser may raise.
+    # A shell does not always expand the tilde in SLOT=~/file. Path.expanduser is avoided because it
+    # raises an error for an unknown user.
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
@@ -141,7 +146,10 @@ def _only_input(slots: dict[str, SlotSpec], word: str) -> str:
 
 
 def _is_for(dtype: str, slot: SlotSpec) -> bool:
-    """Not for a slot that takes anything, where a bare word is more likely a number."""
+    """Whether the slot is meant for `dtype`.
+
+    A slot that also takes floats is not, since a bare word is more likely a number there.
+    """
     return DTYPE_CODES[dtype] in slot.dtypes and DTYPE_CODES["float32"] not in slot.dtypes
 
 

@@ -13,11 +13,12 @@ from lodserve_server.cli.terminal import escaped
 
 DEFAULT_ADDRESS = "localhost:8001"
 
-_LONGEST_TIMEOUT = 1e7
+_MAX_TIMEOUT = 1e7
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
-# Flag, variable, value and help. LODSERVE_TLS_CERT and LODSERVE_TLS_KEY are the server's own.
+# Each row has a flag, its variable, its metavar and its help. The client's certificate and key have
+# CLIENT in their variables, because LODSERVE_TLS_CERT and LODSERVE_TLS_KEY are the server's.
 # A token has no flag, since anyone on the box can read a process's arguments.
 _ACCESS_OPTIONS = [
     ("--tls/--no-tls", "TLS", None, "Use TLS; the other --tls options imply it."),
@@ -30,8 +31,8 @@ _ACCESS_OPTIONS = [
 
 
 def checked_seconds(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
-    if not 0 < seconds <= _LONGEST_TIMEOUT:
-        raise click.BadParameter(f"{seconds} must be above 0 and at most {_LONGEST_TIMEOUT:.0f}")
+    if not 0 < seconds <= _MAX_TIMEOUT:
+        raise click.BadParameter(f"{seconds} must be above 0 and at most {_MAX_TIMEOUT:.0f}")
     return seconds
 
 
@@ -54,7 +55,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 def access_options(command: _Command) -> _Command:
-    """Their values go to `connected`, and not to the command."""
+    """Adds the TLS and token options. `connected` reads their values, so the command need not."""
 
     def keep(context: click.Context, option: click.Parameter, value: object) -> None:
         context.meta.setdefault(__name__, {})[option.name] = value
@@ -86,7 +87,7 @@ def _credentials(address: str) -> dict[str, Any]:
 
 @contextmanager
 def connected(address: str | None, timeout: float, **options: Any) -> Iterator[Client]:
-    """Any error inside becomes one line that is safe to print, whatever the server wrote."""
+    """Opens a client. A LodserveError in the block is escaped, since a server wrote its text."""
     address = address or DEFAULT_ADDRESS
     try:
         with Client(address, timeout=timeout, **_credentials(address), **options) as client:

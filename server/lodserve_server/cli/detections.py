@@ -29,13 +29,13 @@ class Detection(NamedTuple):
 
 
 def image_slot(target: Target) -> str:
-    """The name of its first input of images, or an empty one."""
+    """Returns the name of the target's first image input, or "" if it has none."""
     both = {DTYPE_CODES["bytes"], DTYPE_CODES["uint8"]}
     return next((slot.name for slot in target.inputs if both == set(slot.dtypes)), "")
 
 
 def images_in(tensors: Sequence[Tensor]) -> list[Array | bytes]:
-    """Encoded images and frames, in the server's order."""
+    """Returns the encoded images and frames, in the order in which the server numbers them."""
     images: list[Array | bytes] = []
     for data in (tensor.data for tensor in tensors):
         images.extend(data.flat if data.dtype == object else data if data.ndim == 4 else [data])
@@ -43,7 +43,7 @@ def images_in(tensors: Sequence[Tensor]) -> list[Array | bytes]:
 
 
 def picture_paths(path: Path, count: int, sources: Sequence[Path]) -> list[Path]:
-    """Where each image's drawing goes, once it is sure that they can be made."""
+    """Returns the path of each image's drawing. Raises an error if they cannot be made."""
     if path.suffix.lower() not in _FORMATS:
         raise InvalidArgumentError(f"{path}: the name must end in {', '.join(_FORMATS)}")
     if find_spec("PIL") is None:
@@ -56,7 +56,7 @@ def picture_paths(path: Path, count: int, sources: Sequence[Path]) -> list[Path]
 
 
 def read_detections(result: Mapping[str, Tensor], images: int) -> list[list[Detection]] | None:
-    """Each image's, or None unless `Out` has rows of six and a sequence for each image."""
+    """Returns each image's detections, or None unless `Out` is [K, 6] with a sequence per image."""
     out, labels = map(result.get, SLOTS)
     if out is None or out.data.shape[1:] != (6,) or out.data.dtype.kind != "f":
         return None
@@ -77,7 +77,7 @@ def print_detections(title: str, found: Sequence[Detection]) -> None:
 
 
 def draw(path: Path, image: Array | bytes, found: Sequence[Detection]) -> None:
-    """Lines and letters grow with it, and better scores lie on top."""
+    """Saves the image with its boxes. Lines and text scale with it; better scores lie on top."""
     from PIL import Image, ImageDraw, ImageFont
 
     from lodserve_server.pipelines.image_decoding import EncodedImage
@@ -99,7 +99,8 @@ def draw(path: Path, image: Array | bytes, found: Sequence[Detection]) -> None:
         text = f"{escaped(detection.label)} {detection.score:.2f}"
         across, down = np.add(pen.textbbox((0, 0), text, font)[2:], 2 * width)
         x, y = max(min(left, picture.width - across), 0), top - down if top >= down else top
-        for x1, y1, x2, y2 in sorted(tags, key=lambda tag: tag[1]):  # Below any in its way.
+        # Move the tag below any tag that it would overlap.
+        for x1, y1, x2, y2 in sorted(tags, key=lambda tag: tag[1]):
             if x < x2 and x1 < x + across and y < y2 and y1 < y + down:
                 y = y2
         tags.append((x, y, x + across, y + down))

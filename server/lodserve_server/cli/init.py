@@ -13,11 +13,12 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.cli.check import examine
 from lodserve_server.cli.terminal import escaped, print_lines
 
-# Many models leave a dimension open, but fail unless it is large, or a multiple of their stride.
+# These sizes are tried in turn for a model's open dimensions. Many models fail unless such a
+# dimension is large, or a multiple of their stride.
 _FREE_SIZES = (1, 64, 256, 640)
 
-# A tensor's entry for weights in another file, as protobuf encodes it. Reading it properly
-# would take the onnx package.
+# This matches the protobuf bytes of a tensor's reference to weights in another file. Parsing the
+# model properly would need the onnx package.
 _EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
 
 
@@ -31,7 +32,7 @@ def init(model: Path, folder: Path | None, raw: bool) -> None:
     DIR gets a pipeline.toml and a copy of the model. Its name, by default the model's, becomes the
     pipeline's.
     """
-    isa.current()  # First, for a clear error where the kernels are missing.
+    isa.current()  # This raises a clear error in an install without the kernels.
     from lodserve_server.cli.starter import starter_toml
     from lodserve_server.pipelines.loading import FILE_NAME
     from lodserve_server.runtimes.onnx_runtime import OnnxModel
@@ -44,9 +45,9 @@ def init(model: Path, folder: Path | None, raw: bool) -> None:
     file = model.name if model.parent.resolve() == folder.resolve() else "model.onnx"
     texts = dict.fromkeys(starter_toml(opened, file, raw=raw, free_size=n) for n in _FREE_SIZES)
     try:
-        _copy({folder / file: model} | {folder / n: model.parent / n for n in _weights(model)})
+        _copy({folder / file: model} | {folder / n: model.parent / n for n in _weight_files(model)})
         path.touch(exist_ok=False)
-        # If none passes, the plainest stays.
+        # The first text comes again at the end, so that it is the one kept if none passes.
         for text in [*texts, next(iter(texts))]:
             path.write_text(text, "utf-8")
             if not (problem := examine(whole)["error"]):
@@ -65,8 +66,8 @@ def init(model: Path, folder: Path | None, raw: bool) -> None:
     )
 
 
-def _weights(model: Path) -> set[str]:
-    """The files beside a model that hold its weights."""
+def _weight_files(model: Path) -> set[str]:
+    """Returns the names of the files beside a model that hold its weights."""
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         names = {data[at.end() : at.end() + at[1][0]] for at in _EXTERNAL_DATA.finditer(data)}
     paths = (Path(name.decode(errors="replace")) for name in names)
@@ -75,7 +76,7 @@ def _weights(model: Path) -> set[str]:
 
 
 def _copy(sources: dict[Path, Path]) -> None:
-    """All of them, or none if one would replace a different file."""
+    """Copies each source to its path. Copies nothing if that would replace a different file."""
     for path, source in sources.items():
         if lexists(path) and not filecmp.cmp(path, source, shallow=False):
             raise InvalidArgumentError(f"{path} already exists; choose another folder")

@@ -18,7 +18,7 @@ from lodserve_proto.wording import shown, unknown_name
 
 _FIELDS = ("dtype", "shape", "lod", "data")
 
-# JSON has no numbers for these, and strict readers refuse Python's bare words.
+# These values are written as strings, because strict JSON readers refuse a bare NaN or Infinity.
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
@@ -70,7 +70,7 @@ def from_json(value: Any) -> Tensor:
 
 
 def nested_strings(items: Any) -> Tensor | None:
-    """The strings in a row, with a LoD level for each depth of lists. None for anything else."""
+    """Flattens nested lists of strings, with a LoD level for each depth. Other input gives None."""
     if not isinstance(items, list):
         return None
     lengths = []

@@ -107,7 +107,7 @@ def _example_words(target: dict[str, Any]) -> list[str]:
 
 def _tensor_words(slot: str, tensor: Tensor) -> list[str]:
     fields = to_json(tensor)
-    # A bare list cannot tell bytes from strings, or give the shape of nothing.
+    # A bare list cannot tell bytes from strings, or give the shape of an empty tensor.
     if fields["dtype"] == "bytes" or tensor.data.size == 0:
         return [f"{slot}={_as_word(fields)}"]
     lod = ["--lod", f"{slot}={_as_word(fields['lod'])}"] if tensor.lod else []

@@ -77,7 +77,8 @@ def _prepare_step(step: str, name: str, port: ModelPort, layout: str, free_size:
 def _declaration(port: ModelPort, free_size: int, *, any_batch: bool) -> str:
     fields = [f'type = "{port.dtype}"']
     shape = [-1, *port.shape[1:]] if any_batch else list(port.shape)
-    # An export that states no shape looks like one that states a scalar.
+    # A model that declares no shape looks like one that declares a scalar, so an empty shape is
+    # left out.
     if shape or port.dtype == "string":
         fields.append(f"shape = {shape}")
     if free_size > 1 and -1 in shape[1:]:

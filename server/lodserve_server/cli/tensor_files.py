@@ -29,7 +29,7 @@ _COMPANION = re.compile(r"(.+)\.(lod\.\d+|item_lengths)")
 # zipfile raises a RuntimeError for encryption, and for a method or version that it lacks.
 _DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile)
 
-# Tensors by name, each read only when asked for. A file's only, nameless tensor is under "".
+# This maps each tensor's name to a function that reads it. A tensor with no name is under "".
 _Readers = dict[str, Callable[[], Tensor]]
 
 
@@ -118,7 +118,8 @@ def _read(readers: _Readers, name: str) -> Tensor:
 def _read_npy(file: IO[bytes]) -> Array:
     try:
         array: Array = read_array(file, allow_pickle=False)
-    except Exception as error:  # NumPy's header parser and the decompressors raise many kinds.
+    # NumPy's header parser and the decompressors raise many kinds of exception.
+    except Exception as error:
         raise ValueError(error) from None
     if array.dtype.kind == "U":
         codes = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")

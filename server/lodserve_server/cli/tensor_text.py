@@ -1,4 +1,4 @@
-"""Tensors as text for people: long ones are cut, and sequences are shown as such."""
+"""Formats tensors for people to read: one sequence at a time, with long ones shortened."""
 
 from collections.abc import Iterable, Iterator
 

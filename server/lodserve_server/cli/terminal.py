@@ -1,4 +1,4 @@
-"""Printing. Text may come from a server, so control characters and markup are never obeyed."""
+"""Prints text and tables. Control characters and markup are escaped, as a server may send them."""
 
 import json
 import sys
@@ -16,7 +16,7 @@ from rich.text import Text
 from lodserve_proto.codec import DTYPE_NAMES, decode_attribute
 from lodserve_proto.v1 import tensor_pb2
 
-# Wide enough that a script reading from a pipe finds each row on one line.
+# A pipe gets this width, so that a script finds each row of a table on one line.
 _PIPE_WIDTH = 1000
 
 

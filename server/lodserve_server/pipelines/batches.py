@@ -16,16 +16,17 @@ from lodserve_proto.tensor import Tensor, trusted_tensor
 
 
 def count_items(signature: Signature, arguments: Mapping[str, Any]) -> int | None:
-    """None if the inputs disagree, in which case the request runs alone."""
+    """Returns the request's number of items. If its inputs disagree, None makes it run alone."""
     counts = {_count(arguments[name]) for name in signature.inputs}
     return counts.pop() if len(counts) == 1 else None
 
 
 def joining_key(signature: Signature, arguments: Mapping[str, Any]) -> Hashable:
-    """Equal for requests that can be joined."""
+    """Returns a key that is equal for requests that can be joined."""
     tensors = [arguments[name] for name in signature.inputs]
     forms = [(t.data.shape[1:], len(t.lod)) for t in tensors if isinstance(t, Tensor)]
-    # Or one's spare rows could make up for another's missing ones, and be paired with its data.
+    # The key records which inputs have more rows than others. Otherwise one request's extra rows
+    # could make up for another's missing rows, and a step would pair data from two callers.
     rows = [len(t.data) for t in tensors if isinstance(t, Tensor)]
     order = [(a > b) - (a < b) for a, b in combinations(rows, 2)]
     return (*forms, *order, repr([arguments[name] for name in signature.attrs]))

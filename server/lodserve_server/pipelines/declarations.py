@@ -17,15 +17,18 @@ from lodserve_server.pipelines.table import Table, inside
 
 _TYPES = ("image", *NUMERIC, *TEXT)
 _ATTR_KINDS: dict[str, type[Scalar]] = {"bool": bool, "int": int, "float": float, "string": str}
-_MOST_EXAMPLE_ITEMS = 1 << 28
+_MAX_EXAMPLE_ITEMS = 1 << 28
 _IMAGE_DOC = "Encoded images (JPEG, PNG, WebP, BMP), or uint8 RGB frames."
 
 
 @dataclass(frozen=True)
 class InputDeclaration:
+    """One input of a pipeline, with the example that the dry run gives it."""
+
     slot: Slot
     example: Tensor
     is_image: bool = False
+    # Whether a JPEG may be decoded at a reduced size.
     may_reduce: bool = False
 
 
@@ -82,14 +85,14 @@ def _example(table: Table, kind: str, shape: list[int]) -> Array:
     sizes = table.get("example_shape", [abs(size) for size in shape])
     if len(sizes) > ANY_RANK[1] or not all(type(size) is int and size > 0 for size in sizes):
         raise InvalidArgumentError(f"example_shape = {shown(sizes)}, but must hold sizes above 0")
-    if math.prod(sizes) > _MOST_EXAMPLE_ITEMS:
-        raise InvalidArgumentError(f"shape {sizes} has more than {_MOST_EXAMPLE_ITEMS} elements")
+    if math.prod(sizes) > _MAX_EXAMPLE_ITEMS:
+        raise InvalidArgumentError(f"shape {sizes} has more than {_MAX_EXAMPLE_ITEMS} elements")
     texts = {"string": "A few words to warm up with.", "bytes": b""}
     return np.full(sizes, texts.get(kind, 0), object if kind in TEXT else kind)
 
 
 def read_attr(name: str, value: object) -> tuple[Attr, bool]:
-    """The attribute, and whether its type was stated rather than taken from its default."""
+    """Returns the attribute, and whether its type was stated rather than taken from its default."""
     keys = ["default", "type", "doc", "minimum", "maximum", "choices"]
     table = Table(value if isinstance(value, dict) else {"default": value}, keys)
     default = as_attributes({name: table.values.get("default")}).get(name)

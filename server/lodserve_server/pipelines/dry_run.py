@@ -1,4 +1,4 @@
-"""A pass over made-up inputs, which proves a pipeline and warms it up."""
+"""Runs a pipeline on made-up inputs, to find its errors and warm it up before it serves."""
 
 import dataclasses
 
@@ -15,12 +15,13 @@ from lodserve_server.pipelines.step import Run
 from lodserve_server.pipelines.steps.operator import OperatorStep
 from lodserve_server.pipelines.table import inside
 
-# These count rows from the start of the whole batch, which a dry run may have none of.
+# These outputs count rows from the start of the whole batch, so batching changes them. They are
+# refused by name, because a dry run may leave them empty and show no difference.
 _BATCH_POSITIONS = {"Index", "MaxIndex"}
 
 
 def dry_run(pipeline: Pipeline, observe: Observer | None = None) -> Run:
-    """Also narrows each output's declaration to the dtype and rank that it turns out to have."""
+    """Runs the pipeline once, and narrows each output's declaration to the dtype and rank seen."""
     signature = pipeline.signature
     assert signature.example
     with inside(f"{signature.name}/{FILE_NAME}: dry run"):
@@ -44,6 +45,7 @@ def dry_run(pipeline: Pipeline, observe: Observer | None = None) -> Run:
 
 
 def _check_batching(pipeline: Pipeline, run: Run, alone: dict[str, Tensor]) -> None:
+    """Raises an error unless two joined requests get the same results as each gets alone."""
     for name, key in pipeline.results.items():
         step, _, slot = key.partition(".")
         if isinstance(pipeline.steps.get(step), OperatorStep) and slot in _BATCH_POSITIONS:
@@ -54,7 +56,7 @@ def _check_batching(pipeline: Pipeline, run: Run, alone: dict[str, Tensor]) -> N
     other = run.arguments | {n: _varied(run.arguments[n]) for n in pipeline.signature.inputs}
     try:
         other_alone = pipeline.run(Run(other))
-    except LodserveError:  # Not every pipeline takes what we make up.
+    except LodserveError:  # The pipeline may refuse the varied inputs, so use the example twice.
         other, other_alone = run.arguments, alone
     joined = batches.join(pipeline.signature, [other, run.arguments])
     parts = batches.split(pipeline.run(Run(joined)), [items] * 2)
@@ -65,7 +67,10 @@ def _check_batching(pipeline: Pipeline, run: Run, alone: dict[str, Tensor]) -> N
 
 
 def _varied(value: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
-    """As many items, with other values and longer sequences: twins would hide their mixing."""
+    """Returns an input with as many items, but other values and longer sequences.
+
+    Joining two identical requests would hide a step that mixes their items.
+    """
     if isinstance(value, list):
         return [Tensor(~image.data) for image in value]
     data = value.data + 1 if value.data.dtype.kind == "f" else value.data

@@ -15,14 +15,17 @@ from lodserve_proto.wording import byte_size
 from lodserve_server.pipelines.step import Run
 from lodserve_server.runtimes.model import Model, ModelPort
 
-_CHEAP_PADDING = 8  # Steps; fewer cost less than another run of the model.
+# Padding a sequence by this many positions costs less than another run of the model.
+_CHEAP_PADDING_LENGTH = 8
 
 
 @dataclass
 class Feeder(ABC):
+    """Runs a model on a batch of any size, in as many parts as the model needs."""
+
     _model: Model
     _ports: dict[str, ModelPort]
-    _fixed_batch: int  # 0 if the model takes any.
+    _fixed_batch: int  # This is 0 if the model takes any batch size.
     _max_batch: int
     _limits: Limits
 
@@ -35,7 +38,8 @@ class Feeder(ABC):
             fits = len(wanted) == array.ndim and all(
                 size in (-1, given) for size, given in zip(wanted, array.shape, strict=True)
             )
-            # An export that states no shape looks like one that states a scalar.
+            # A model that declares no shape looks like one that declares a scalar, so an empty
+            # shape is not checked.
             if wanted and not fits:
                 raise InvalidArgumentError(
                     f"{name} has shape {list(array.shape)}, but the model takes {list(wanted)}"
@@ -52,8 +56,10 @@ class Feeder(ABC):
 
 
 class RowFeeder(Feeder):
+    """Feeds a model whose items are the rows of its inputs."""
+
     def run(self, tensors: dict[str, Tensor], run: Run) -> list[Tensor]:
-        """Each row of the first input is an item. Outputs with a row for each keep its LoD."""
+        """An output that has one row for each item keeps the first input's LoD."""
         first = next(iter(tensors.values()))
         arrays = {name: tensor.data for name, tensor in tensors.items()}
         count = len(first.data) if first.data.ndim else 1
@@ -74,12 +80,16 @@ class RowFeeder(Feeder):
         return [Tensor(r, first.lod if r.shape[:1] == (count,) else None) for r in results]
 
     def _batched(self, names: Iterable[str]) -> list[str]:
-        """Leaves out an input of a fixed size of its own, which may equal the count by chance."""
+        """Returns the inputs whose first dimension can be the batch.
+
+        An input with a fixed size of its own is left out, even if that size happens to equal the
+        number of items.
+        """
         sizes = ((), (-1,), (self._fixed_batch,))
         return [name for name in names if self._ports[name].shape[:1] in sizes]
 
     def _chunks(self, count: int) -> list[tuple[int, int, int]]:
-        """Each one's start, its items, and its rows with padding.
+        """Returns each chunk's first item, number of items, and number of rows after padding.
 
         An empty batch still runs one row, since only the model knows its outputs' shapes.
         """
@@ -92,12 +102,14 @@ class RowFeeder(Feeder):
 
 @dataclass
 class SequenceFeeder(Feeder):
+    """Feeds a model whose items are the LoD sequences of its inputs."""
+
     _axis: int
     _mask: str | None
     _min_length: int
 
     def run(self, tensors: dict[str, Tensor], run: Run) -> list[Tensor]:
-        """Each sequence is an item, padded to the longest of its run and cut back afterwards."""
+        """Pads each sequence to the longest of its run, and cuts the padding off the outputs."""
         name, first = next(iter(tensors.items()))
         for other, tensor in tensors.items():
             if not tensor.lod or not np.array_equal(tensor.lod[-1], first.lod[-1]):
@@ -111,7 +123,7 @@ class SequenceFeeder(Feeder):
             )
 
         items: list[dict[int, Array]] = [{} for _ in self._model.outputs]
-        has_steps = [_has_steps(port, fixed_length) for port in self._model.outputs]
+        per_position = [_is_per_position(port, fixed_length) for port in self._model.outputs]
         padded = [fixed_length if fixed_length > 0 else max(n, self._min_length) for n in lengths]
         for group in self._groups(padded):
             chunk = [lengths[index] for index in group]
@@ -125,8 +137,8 @@ class SequenceFeeder(Feeder):
                 mask = np.arange(length) < _padded(np.array(chunk, np.int64), rows)[:, None]
                 feeds[self._mask] = mask.astype(NUMPY_DTYPES[self._ports[self._mask].dtype])
             results = self._infer(feeds, run)
-            for parts, result, stepwise in zip(items, results, has_steps, strict=True):
-                if stepwise:
+            for parts, result, is_sequence in zip(items, results, per_position, strict=True):
+                if is_sequence:
                     self._check_size([result], len(first.data) / length / rows)
                     pieces = _unpad(result, chunk, length)
                 else:
@@ -135,19 +147,22 @@ class SequenceFeeder(Feeder):
                 parts.update(zip(group or [0], pieces, strict=True))
 
         outputs = []
-        for parts, stepwise in zip(items, has_steps, strict=True):
+        for parts, is_sequence in zip(items, per_position, strict=True):
             pieces = [parts[index] for index in range(len(parts))]
-            steps = [offsets_of([len(p) for p in pieces[: len(lengths)]])] if stepwise else []
-            outputs.append(trusted_tensor(np.concatenate(pieces), (*first.lod[:-1], *steps)))
+            level = [offsets_of([len(p) for p in pieces[: len(lengths)]])] if is_sequence else []
+            outputs.append(trusted_tensor(np.concatenate(pieces), (*first.lod[:-1], *level)))
         return outputs
 
     def _groups(self, lengths: list[int]) -> list[list[int]]:
-        """The sequences of each run. Padding costs as much as data, so like goes with like."""
+        """Returns the indices of the sequences in each run of the model.
+
+        Sequences of similar length run together, because padding costs as much to compute as data.
+        """
         groups: list[list[int]] = [[]]
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
             longest = lengths[groups[-1][0] if groups[-1] else index]
-            is_unlike = longest - lengths[index] > max(longest // 4, _CHEAP_PADDING)
-            if len(groups[-1]) == self._max_batch or (is_unlike and not self._fixed_batch):
+            is_much_shorter = longest - lengths[index] > max(longest // 4, _CHEAP_PADDING_LENGTH)
+            if len(groups[-1]) == self._max_batch or (is_much_shorter and not self._fixed_batch):
                 groups.append([])
             groups[-1].append(index)
         return groups
@@ -159,9 +174,9 @@ class SequenceFeeder(Feeder):
         shape.insert(self._axis, length)
         self._check_size([like[:1]], rows * length)
         batch = np.zeros(shape, like.dtype)
-        steps_first = np.moveaxis(batch, self._axis, 1)
+        positions_first = np.moveaxis(batch, self._axis, 1)
         for index, sequence in enumerate(sequences):
-            steps_first[index, : len(sequence)] = sequence
+            positions_first[index, : len(sequence)] = sequence
         return batch
 
 
@@ -183,7 +198,8 @@ def _first_rows(result: Array, size: int, rows: int) -> Array:
     return result[:size]
 
 
-def _has_steps(port: ModelPort, fixed_length: int) -> bool:
+def _is_per_position(port: ModelPort, fixed_length: int) -> bool:
+    """Whether the output has a row for each position of a sequence, not one for the whole."""
     return len(port.shape) > 1 and port.shape[1] in (-1, fixed_length)
 
 

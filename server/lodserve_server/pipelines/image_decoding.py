@@ -1,4 +1,4 @@
-"""From an encoded image to upright 8-bit pixels. Importing this needs Pillow."""
+"""Decodes an image to upright 8-bit pixels. Importing this module needs Pillow."""
 
 import io
 import re
@@ -16,18 +16,20 @@ from PIL.WebPImagePlugin import WebPImageFile
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
 
-# Pillow warns of damaged metadata. Catching that around each decode would not be thread-safe.
+# Pillow warns of damaged metadata. The filter is global, because setting one around each decode is
+# not thread-safe.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
-# Not Image.open, which has other decoders and a pixel limit of its own.
+# The decoders are called directly, as Image.open allows more formats and has its own pixel limit.
 _FORMATS: list[tuple[str, bytes, Callable[[io.BytesIO], ImageFile.ImageFile]]] = [
     ("JPEG", rb"\xff\xd8\xff", JpegImageFile),
     ("PNG", rb"\x89PNG", PngImageFile),
     ("WebP", rb"(?s)RIFF....WEBP", WebPImageFile),
     ("BMP", rb"BM", BmpImageFile),
 ]
-# By EXIF orientation. From 5 on, they swap the sides.
-_TURNS = {
+# Each EXIF orientation maps to the transform that makes the image upright. Orientations 5 to 8 swap
+# its width and height.
+_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -39,7 +41,10 @@ _TURNS = {
 
 
 class EncodedImage:
-    """Reads only the header, until its one call to `decode`. Errors start with `name`."""
+    """An image of which only the header has been read. `decode` may be called once.
+
+    Error messages start with `name`.
+    """
 
     def __init__(self, data: bytes, name: str) -> None:
         self._name = name
@@ -55,13 +60,15 @@ class EncodedImage:
     def decode(
         self, at_least: tuple[int, int] | None = None, *, rgbx: bool = False
     ) -> tuple[Array, tuple[int, int]]:
-        """The pixels as `[H, W, 3]` RGB, and the upright height and width at full size.
+        """Returns the pixels as `[H, W, 3]` RGB, and the upright height and width at full size.
 
-        A JPEG may come at 1/2, 1/4 or 1/8 of that, if it still has the height and width `at_least`.
-        With `rgbx`, there may be a fourth channel that means nothing, which saves repacking.
+        A JPEG may be decoded at 1/2, 1/4 or 1/8 of its size, if that still covers the height and
+        width in `at_least`. With `rgbx`, the pixels may have an unused fourth channel, which saves
+        repacking them.
         """
         image: Image.Image = self._image
-        del self._image  # Or Pillow's copy of the pixels would live as long as this object.
+        # Drop the reference, so that Pillow's copy of the pixels is freed on return.
+        del self._image
         with self._reading():
             if self._format != "JPEG":
                 image.load()  # A PNG's EXIF may follow its pixels.
@@ -69,8 +76,8 @@ class EncodedImage:
             size = (image.width, image.height) if orientation >= 5 else (image.height, image.width)
             if at_least and (scale := _reduction(size, at_least, orientation)) > 1:
                 image.draft(None, (image.width // scale, image.height // scale))
-            if orientation in _TURNS:
-                image = image.transpose(_TURNS[orientation])
+            if orientation in _ORIENTATIONS:
+                image = image.transpose(_ORIENTATIONS[orientation])
             return _pixels(_as_rgb(image), rgbx), size
 
     @contextmanager
@@ -79,7 +86,7 @@ class EncodedImage:
             yield
         except MemoryError:
             raise
-        except Exception as error:  # Pillow's parsers raise many kinds.
+        except Exception as error:  # Pillow's parsers raise many kinds of exception.
             raise InvalidArgumentError(
                 f"{self._name} is a truncated, damaged or unsupported {self._format} file: {error}"
             ) from None
@@ -88,14 +95,15 @@ class EncodedImage:
 def _orientation(image: Image.Image) -> int:
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-        return int(orientation) if orientation in _TURNS else 1
-    except Exception:  # Viewers show a photo whose metadata is damaged, as it is stored.
+        return int(orientation) if orientation in _ORIENTATIONS else 1
+    except Exception:  # If the metadata is damaged, use the image as stored, as viewers do.
         return 1
 
 
 def _reduction(size: tuple[int, int], at_least: tuple[int, int], orientation: int) -> int:
     for scale in (8, 4, 2):
-        # A part-filled last pixel, once flipped to the front, would shift all the others.
+        # If the scale does not divide the size, the last pixel covers only part of a block.
+        # Flipping would move that pixel to the front and shift all the others.
         shifts = orientation != 1 and (size[0] % scale or size[1] % scale)
         if size[0] // scale >= at_least[0] and size[1] // scale >= at_least[1] and not shifts:
             return scale
@@ -103,7 +111,7 @@ def _reduction(size: tuple[int, int], at_least: tuple[int, int], orientation: in
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip rather than scale.
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey rather than scale it.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image.info.pop("transparency", None)
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -119,6 +127,6 @@ def _pixels(image: Image.Image, rgbx: bool) -> Array:
         storage = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1).im
         image.im = storage
         image.load()
-        if image.im is storage:  # Older versions replace it.
+        if image.im is storage:  # Older versions of Pillow decode into new storage instead.
             return pixels
     return np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(shape)

@@ -1,4 +1,4 @@
-"""From a folder to a pipeline. Every error names the file, the place in it, and the cause."""
+"""Loads a pipeline from its folder. Every error names the file, the place in it, and the cause."""
 
 import dataclasses
 import re
@@ -46,7 +46,7 @@ _TOML_HINTS = {
 
 
 def load_pipeline(folder: Path, resources: Resources) -> Pipeline:
-    """Reads and checks it, and opens its models. It runs nothing: see dry_run.py."""
+    """Reads and checks a pipeline, and opens its models. `dry_run` is what first runs it."""
     with inside(f"{folder.name}/{FILE_NAME}"):
         document = _read_document(folder / FILE_NAME)
         latency = document.choice("threads", "throughput", "latency") == "latency"
@@ -104,7 +104,7 @@ def _read_document(path: Path) -> Table:
 
 
 def _check_integers(values: dict[str, object]) -> None:
-    """TOML's have 64 bits, but tomllib reads any, even those too large for a float."""
+    """Refuses integers wider than TOML's 64 bits. tomllib reads any, even too large for a float."""
     pending = list(values.items())
     while pending:
         key, node = pending.pop()
@@ -117,7 +117,7 @@ def _check_integers(values: dict[str, object]) -> None:
 
 
 def _toml_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """The line at fault, and what people most often mean by such a line."""
+    """Returns the faulty line, with a hint if it shows a common mistake."""
     place = re.search(r"at line (\d+)", str(error))
     line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
     hints = (hint for pattern, hint in _TOML_HINTS.items() if re.search(pattern, line))

@@ -16,7 +16,7 @@ _FETCHED_FILES = ("model.onnx", "tokenizer.json", "labels.json")
 
 @dataclass(frozen=True)
 class Resources:
-    """What the server grants every pipeline."""
+    """The cores and the limits that the server gives every pipeline."""
 
     fast_cpus: tuple[int, ...]
     pin: bool
@@ -25,7 +25,7 @@ class Resources:
 
 
 class StepAttrs:
-    """A step's attributes: fixed ones, and "$name" for one of the pipeline's."""
+    """A step's attributes. Each is a fixed value, or "$name" for an attribute of the pipeline."""
 
     def __init__(self, values: dict[str, Any], scope: "Scope") -> None:
         self.fixed: dict[str, Attribute] = {}
@@ -44,7 +44,10 @@ class StepAttrs:
 
 
 class Scope:
-    """A value is known by a key: an input's name, or "step.Output"."""
+    """The inputs, attributes and earlier outputs that a step may refer to.
+
+    Each value has a key, which is an input's name or "step.Output".
+    """
 
     def __init__(self, folder: Path, resources: Resources, *, latency: bool) -> None:
         self.folder = folder
@@ -60,7 +63,7 @@ class Scope:
         self._keys[slot.name] = slot.name
 
     def add_outputs(self, step: str, outputs: list[Slot]) -> None:
-        """The step's name alone stands for its first output."""
+        """Adds a step's outputs. The step's name alone refers to the first of them."""
         self._keys[step] = f"{step}.{outputs[0].name}"
         for slot in outputs:
             key = f"{step}.{slot.name}"
@@ -70,6 +73,7 @@ class Scope:
         return name in self._keys
 
     def key(self, reference: object, what: str) -> str:
+        """Returns the key of the value that `reference` names. Errors start with `what`."""
         if not isinstance(reference, str):
             raise InvalidArgumentError(
                 f"{what} = {shown(reference)}, but must name an input or an earlier step's output"
@@ -79,7 +83,7 @@ class Scope:
         return self._keys[reference]
 
     def adopt(self, name: str, declared: Attr) -> None:
-        """Gives a pipeline's attribute the type and range of the operator's that it sets."""
+        """Narrows a pipeline's attribute to the type and range of the operator's attribute."""
         own = self.attrs[name]
         default = None if own.default is None else declared.check(own.default)
         if name in self.untyped_attrs:

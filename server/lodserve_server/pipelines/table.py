@@ -21,6 +21,7 @@ _KIND_NAMES: dict[type, str] = {
 
 @contextmanager
 def inside(where: str) -> Iterator[None]:
+    """Prefixes `where` to the message of any LodserveError that the block raises."""
     try:
         yield
     except LodserveError as error:
@@ -29,6 +30,8 @@ def inside(where: str) -> Iterator[None]:
 
 
 class Table:
+    """A TOML table. For a missing key, `find` gives None, `get` a default, and `require` raises."""
+
     def __init__(self, values: object, keys: Collection[str] | None = None) -> None:
         if not isinstance(values, dict):
             raise InvalidArgumentError(f"it is {shown(values)}, but must be a table of keys")

@@ -1,4 +1,4 @@
-"""Text files as people save them."""
+"""Reads a pipeline's text files, in the encodings and line endings that editors save."""
 
 import codecs
 from pathlib import Path
@@ -15,7 +15,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark, with any line ending turned into a newline."""
+    """Reads UTF-8, or UTF-16 with a byte-order mark, and turns every line ending into a newline."""
     raw = read_bytes(path)
     is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:

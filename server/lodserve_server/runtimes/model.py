@@ -9,7 +9,7 @@ from lodserve_proto.dtypes import Array
 
 @dataclass(frozen=True)
 class ModelPort:
-    """An input or an output. A dimension that may vary is -1."""
+    """An input or an output of a model. A dimension that may vary is -1."""
 
     name: str
     dtype: str
@@ -23,7 +23,7 @@ class Interruptible(Protocol):
 
 
 class Model(Protocol):
-    """Several workers may run one model at once."""
+    """A loaded model. Several workers may run it at once."""
 
     @property
     def inputs(self) -> Sequence[ModelPort]: ...

@@ -1,4 +1,4 @@
-"""An ONNX Runtime session that stays inside the core plan."""
+"""Runs ONNX models with ONNX Runtime, on the cores of the core plan only."""
 
 import os
 import re
@@ -15,25 +15,31 @@ from lodserve_server.runtimes.model import Interruptible, ModelPort
 _DTYPES = {f"tensor({name})": name for name in (*NUMERIC, "string")}
 _DTYPES |= {"tensor(float)": "float32", "tensor(double)": "float64"}
 _FATAL_ONLY = 4
-# It has no type of exception for this.
+# ONNX Runtime has no exception type for a failed allocation, so we match the message.
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory")
 
 
 class OnnxModel:
-    """One run uses a thread for each of `cpus`, the caller's included; with none, only that."""
+    """An ONNX Runtime session.
+
+    A run uses one thread for each of `cpus`, counting the calling thread. If `cpus` is empty, it
+    uses only the calling thread.
+    """
 
     def __init__(self, path: Path, cpus: Sequence[int] = (), *, pin: bool = False) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         self._runtime = runtime = import_extra("onnxruntime", "models")
-        runtime.set_default_logger_severity(_FATAL_ONLY)  # Its errors also come as exceptions.
+        # ONNX Runtime also raises its errors as exceptions, so its log would only repeat them.
+        runtime.set_default_logger_severity(_FATAL_ONLY)
         options = runtime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.inter_op_num_threads = 1
         options.intra_op_num_threads = max(len(cpus), 1)
-        # Its threads spin between the nodes of a run, but never between runs.
+        # The session's threads may spin between the nodes of a run, but must sleep between runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if pin and len(cpus) > 1:
-            # The caller may be on any of these cores, so each thread gets them all. Ids start at 1.
+            # The calling thread may be on any of these cores, so each other thread may use them
+            # all. ONNX Runtime numbers CPUs from 1.
             group = ",".join(str(cpu + 1) for cpu in cpus)
             affinities = ";".join([group] * (len(cpus) - 1))
             options.add_session_config_entry("session.intra_op_thread_affinities", affinities)

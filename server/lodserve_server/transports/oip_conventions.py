@@ -1,4 +1,4 @@
-"""How slots, LoD, dtypes and attributes appear in a protocol that knows only flat tensors."""
+"""Maps slots, LoD, dtypes and attributes to the Open Inference Protocol's flat tensors."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -26,7 +26,7 @@ _DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 _NUMBER = r"(0|[1-9][0-9]{0,8})"
 _ITEM = re.compile(rf"(.+)\.{_NUMBER}")
 _LEVEL = re.compile(rf"(.+)\.lod\.{_NUMBER}")
-# What Triton's and MLServer's clients add to a request for their own servers.
+# Triton's and MLServer's clients add these parameters for their own servers, so we ignore them.
 _RESERVED = re.compile(
     "sequence_(id|start|end)|priority|timeout|headers|binary_data_output|triton_.*|content_type"
 )
@@ -35,11 +35,11 @@ _Value = TypeVar("_Value")
 
 
 class Part(NamedTuple):
-    """What a tensor's name stands for."""
+    """What a tensor's name refers to: a slot (`X`), a list item (`X.1`) or a level (`X.lod.0`)."""
 
     slot: Slot
-    item: int | None = None  # Of a list slot.
-    level: int | None = None  # Of the LoD; None for the data.
+    item: int | None = None  # The index within a list slot.
+    level: int | None = None  # The LoD level, or None for the tensor's data.
 
 
 def check_version(version: str) -> None:
@@ -86,7 +86,7 @@ def dtype_of(datatype: str, slot: Slot) -> str:
 
 
 def join_inputs(arrays: Mapping[str, tuple[Part, Array]]) -> Tensors:
-    """Gives each tensor its LoD, and each list slot its items."""
+    """Builds the inputs from flat arrays: attaches LoD levels and collects the items of lists."""
     levels: dict[str, dict[int, Array]] = {}
     for name, (part, array) in arrays.items():
         if part.level is not None:

@@ -19,11 +19,13 @@ from lodserve_server.runtimes.extras import import_extra
 if TYPE_CHECKING:
     from lodserve_server.pipelines.image_decoding import EncodedImage
 
-# Tiny images would pass the pixel limit by the million, and each costs time and memory.
+# The pixel limit alone would admit millions of tiny images, and each costs time and memory.
 MAX_IMAGES = 4096
 
 
 class ImageStep:
+    """Decodes one image input. The loader adds this step itself, ahead of the declared ones."""
+
     def __init__(self, name: str, scope: Scope) -> None:
         import_extra("PIL.Image", "models")
         from lodserve_server.pipelines.image_decoding import EncodedImage
@@ -36,7 +38,8 @@ class ImageStep:
         self._name = name
         self._open = EncodedImage
         self._max_pixels = scope.resources.max_image_pixels
-        # Set only if prepare_image is the sole reader, which also takes 1 or 4 channels.
+        # This is the smallest size to decode at. It is set only if prepare_image steps alone read
+        # the images; they also take 1 or 4 channels, so no conversion to RGB is needed then.
         self._at_least: tuple[int, int] | None = None
 
     def reduce_for(self, steps: Iterable[Step]) -> None:
@@ -68,7 +71,7 @@ class ImageStep:
         return {"Out": images, "SourceSize": Tensor(np.array(sizes, np.int32).reshape(-1, 2))}
 
     def _checked(self, tensors: list[Tensor]) -> "list[Array | EncodedImage]":
-        """Every frame and header, before anything is decoded."""
+        """Checks every frame and every image's header, before anything is decoded."""
         items = list(islice(_items(tensors), MAX_IMAGES + 1))
         if len(items) > MAX_IMAGES:
             raise TooLargeError(f"{self._name} has more than the limit of {MAX_IMAGES} images")
@@ -95,7 +98,7 @@ def _keys(read: str | list[str]) -> list[str]:
 
 
 def _resizes(step: OperatorStep, key: str) -> bool:
-    """Whether it is a prepare_image of these images alone, to a size that no request changes."""
+    """Whether the step is a prepare_image of only these images, to a fixed size."""
     return (
         step.operator.signature.name == "prepare_image"
         and list(map(_keys, step.reads.values())) == [[key]]

@@ -73,7 +73,7 @@ def read_labels(path: Path) -> list[str]:
 
 
 def _parse_lines(text: str, name: str) -> list[str]:
-    # Not splitlines, which also breaks at characters that an editor shows within a line.
+    # str.splitlines would also split at characters that an editor shows within a line.
     labels = [line.strip() for line in text.rstrip().split("\n")] if text.strip() else []
     if "" in labels:
         raise InvalidArgumentError(

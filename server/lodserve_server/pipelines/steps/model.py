@@ -25,7 +25,7 @@ class ModelStep:
         self._axis = table.integer("sequence_axis", 0, least=0)
         if not self._axis and (self._mask or "min_length" in table.values):
             raise InvalidArgumentError("mask and min_length need a sequence_axis")
-        self.reads = self._wire(table, scope)
+        self.reads = self._connect_inputs(table, scope)
         self.outputs = [Slot(port.name, "", (port.dtype,)) for port in model.outputs]
         if not self.outputs:
             raise InvalidArgumentError("none of the model's outputs is a tensor")
@@ -43,7 +43,8 @@ class ModelStep:
             name: Slot(name, "", (self._ports[name].dtype,), ANY_RANK) for name in self.reads
         }
 
-    def _wire(self, table: Table, scope: Scope) -> dict[str, str]:
+    def _connect_inputs(self, table: Table, scope: Scope) -> dict[str, str]:
+        """Returns the key of the value that feeds each of the model's inputs, except the mask."""
         wanted = [name for name in self._ports if name != self._mask]
         given = table.find("inputs", dict) or {}
         if "input" in table.values and wanted:

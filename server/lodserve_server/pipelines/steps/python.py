@@ -16,7 +16,7 @@ from lodserve_server.pipelines.step import Run, is_ctrl_c
 from lodserve_server.pipelines.table import Table
 from lodserve_server.pipelines.text_files import read_bytes
 
-_LONGEST_REFUSAL = 500
+_MAX_ERROR_LENGTH = 500
 
 
 class PythonStep:
@@ -33,7 +33,8 @@ class PythonStep:
             raise InvalidArgumentError(f"outputs = {shown(self._names)}, but must list names")
         self.outputs = [Slot(name, "", NUMERIC + TEXT) for name in self._names]
         module = _load_module(scope, file)
-        # Functions and their globals form a cycle, which gc.freeze would keep past a reload.
+        # Functions and their globals form a reference cycle, which gc.freeze would keep alive after
+        # a reload. Clearing the globals breaks the cycle.
         weakref.finalize(self, vars(module).clear).atexit = False
         self._function = getattr(module, function, None)
         if not callable(self._function):
@@ -48,11 +49,12 @@ class PythonStep:
             result = self._function(**inputs, **self._attrs.given(run.arguments))
         except (InvalidArgumentError, TooLargeError) as error:
             # A gRPC status holds only a short text, in UTF-8.
-            text = str(error)[:_LONGEST_REFUSAL].encode(errors="replace").decode()
+            text = str(error)[:_MAX_ERROR_LENGTH].encode(errors="replace").decode()
             kind = TooLargeError if isinstance(error, TooLargeError) else InvalidArgumentError
             raise kind(text) from error
         except LodserveError as error:
-            # Such as a client's inside the step: neither its code nor its text is for our caller.
+            # Any other LodserveError, such as one from a client that the step uses, becomes an
+            # internal error. Its code and text would mislead our caller.
             raise RuntimeError(repr(error)) from error
         if result is None:
             raise TypeError(f"it returned None, but must return {', '.join(self._names)}")
@@ -68,7 +70,7 @@ class PythonStep:
             values = {name: result[name] for name in self._names}
             return {name: v if isinstance(v, Tensor) else Tensor(v) for name, v in values.items()}
         except InvalidArgumentError as error:
-            # The function's fault, not the request's.
+            # The function is at fault here, so the caller must not get an InvalidArgumentError.
             raise TypeError(f"it must return tensors for {self._names}: {error}") from None
 
 
@@ -78,7 +80,7 @@ def _check_arguments(function: Callable[..., object], name: str, given: list[str
     try:
         signature = inspect.signature(function)
     except ValueError:
-        return  # Some compiled functions have none.
+        return  # Some compiled functions have no signature to check.
     try:
         signature.bind(**dict.fromkeys(given))
     except TypeError as error:
@@ -89,12 +91,13 @@ def _check_arguments(function: Callable[..., object], name: str, given: list[str
 
 
 def _load_module(scope: Scope, file: str) -> ModuleType:
-    """From source each time, so that a reload sees new code and writes nothing into the folder."""
+    """Runs the file's source, so that a reload sees new code and leaves no cache in the folder."""
     path = scope.file(file)
     module = ModuleType(f"lodserve_pipeline_{scope.folder.name}_{path.stem}")
     module.__file__ = str(path)
     source = read_bytes(path)
-    sys.modules[module.__name__] = module  # dataclasses looks its module up there.
+    # The dataclasses module looks up a class's module in sys.modules.
+    sys.modules[module.__name__] = module
     try:
         exec(compile(source, file, "exec"), module.__dict__)
     except BaseException as error:
@@ -105,6 +108,7 @@ def _load_module(scope: Scope, file: str) -> ModuleType:
             problem += "; a step cannot import the folder's other files, so keep it in one"
         raise InvalidArgumentError(problem) from error
     finally:
-        if sys.modules.get(module.__name__) is module:  # A later load may have overtaken this one.
+        # A newer load of the same file may have replaced the entry.
+        if sys.modules.get(module.__name__) is module:
             del sys.modules[module.__name__]
     return module

@@ -1,4 +1,4 @@
-"""A step that turns strings into a sequence of token numbers each."""
+"""A step that turns each string into a sequence of token numbers."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,8 @@ from lodserve_server.pipelines.table import Table
 from lodserve_server.pipelines.text_files import read_text
 from lodserve_server.runtimes.extras import import_extra
 
-# Bounds the work on a huge text. A token of prose has about five characters.
+# A text is cut to this many characters for each allowed token, which bounds the work on a huge one.
+# A token of prose has about five characters.
 _CHARACTERS_PER_TOKEN = 64
 _BYTES_PER_TOKEN = 16
 _INPUTS = {
@@ -40,7 +41,7 @@ class TokenizerStep:
         self._limits = scope.resources.limits
 
         library = import_extra("tokenizers", "text")
-        library.set_max_threads(1)  # Its own threads would run outside the core plan.
+        library.set_max_threads(1)  # The library's threads would run outside the core plan.
         path = scope.file(table.require("tokenizer", str))
         text = read_text(path)
         try:

@@ -13,7 +13,7 @@ import grpc
 from lodserve_proto.errors import UnavailableError
 from lodserve_server.transports.addresses import format_address, listen_error
 
-_LONGEST_SOCKET_PATH = 107
+_MAX_SOCKET_PATH = 107
 
 
 def listen(
@@ -23,7 +23,7 @@ def listen(
     flag: str,
     tls: grpc.ServerCredentials | None = None,
 ) -> int:
-    """Returns the port."""
+    """Binds a TCP port and returns its number. Errors name `flag` as the option to change."""
     try:
         _try_binding(host, port)
         address = format_address(host, port)
@@ -34,12 +34,13 @@ def listen(
 
 @contextmanager
 def listen_unix(server: grpc.aio.Server, path: Path) -> Iterator[None]:
-    """Leave it after the server has stopped."""
+    """Binds a Unix socket, and removes its file on exit. Exit only after the server has stopped."""
     try:
-        if len(bytes(path)) > _LONGEST_SOCKET_PATH:
-            raise OSError(f"a socket's path may have at most {_LONGEST_SOCKET_PATH} bytes")
+        if len(bytes(path)) > _MAX_SOCKET_PATH:
+            raise OSError(f"a socket's path may have at most {_MAX_SOCKET_PATH} bytes")
         _remove_stale_socket(path)
-        with socket.socket(socket.AF_UNIX) as probe:  # gRPC does not say why a bind failed.
+        # gRPC does not say why a bind failed, so bind once ourselves to get the reason.
+        with socket.socket(socket.AF_UNIX) as probe:
             probe.bind(bytes(path))
         path.unlink()
         server.add_insecure_port(f"unix:{quote(bytes(path))}")
@@ -49,12 +50,15 @@ def listen_unix(server: grpc.aio.Server, path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):  # A successor may have taken the path already.
+        with suppress(OSError):  # A new server may have taken the path already.
             _remove_stale_socket(path)
 
 
 def _remove_stale_socket(path: Path) -> None:
-    """gRPC would replace a socket even while another server listens on it."""
+    """Removes a socket file that nobody listens on, and raises an error for any other file.
+
+    gRPC itself would replace the socket even while another server listens on it.
+    """
     if not os.path.lexists(path):
         return
     if path.is_symlink() or not path.is_socket():
@@ -67,12 +71,16 @@ def _remove_stale_socket(path: Path) -> None:
             path.unlink()
             return
         except BlockingIOError:
-            pass  # Its listener is busy.
+            pass  # A server listens on the socket, but its backlog is full.
     raise OSError("the socket is already in use; stop what holds it, or choose another --unix")
 
 
 def _try_binding(host: str, port: int) -> None:
-    """gRPC does not say why a bind failed, and shares a name's addresses with another server."""
+    """Binds and releases each address of `host`, to raise the errors that gRPC would hide.
+
+    gRPC does not say why a bind failed. It also succeeds if only some of a name's addresses are
+    free, which would split the name between two servers.
+    """
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     failures = 0
     for family, kind, _, _, address in found:
@@ -81,7 +89,8 @@ def _try_binding(host: str, port: int) -> None:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 probe.bind(address)
         except OSError as error:
-            # localhost may name ::1 on a machine without IPv6.
+            # One unusable address is allowed, as localhost may include ::1 on a machine without
+            # IPv6.
             failures += 1
             if error.errno == errno.EADDRINUSE or failures == len(found):
                 raise

@@ -1,4 +1,4 @@
-"""ModelInferRequest in, ModelInferResponse out."""
+"""Decodes a ModelInferRequest and encodes its ModelInferResponse."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,13 @@ from lodserve_server.calls.regions import RegionAccess, Span
 from lodserve_server.calls.reply import Layout, Reply
 from lodserve_server.transports import oip_conventions as conventions
 from lodserve_server.transports.grpc.oip.shared_memory import REGION, span_of
-from lodserve_server.transports.grpc.screening import Tally, field_mask, peek, screen, screen_reply
+from lodserve_server.transports.grpc.screening import (
+    PackedItemCounter,
+    field_mask,
+    peek,
+    screen,
+    screen_reply,
+)
 from lodserve_server.transports.oip_conventions import DATATYPES, Part, level_name, part_named
 
 _MODEL_NAME = field_mask(ModelInferRequest, "model_name")
@@ -47,6 +53,8 @@ _Piece: TypeAlias = bytes | tuple[str, Output]
 
 
 class InferExchange:
+    """The `Exchange` of one Open Inference Protocol call."""
+
     def __init__(
         self, message: bytes, catalog: Catalog, limits: Limits, shared: RegionAccess
     ) -> None:
@@ -68,11 +76,11 @@ class InferExchange:
         signature = self._catalog.find(request.model_name).signature
         parts = conventions.input_parts((tensor.name for tensor in request.inputs), signature)
         raw = self._raw_entries(entries)
-        tally = Tally(self._limits)
+        counter = PackedItemCounter(self._limits)
         arrays: dict[str, tuple[Part, Array]] = {}
         for tensor, (name, part) in zip(request.inputs, parts.items(), strict=True):
             try:
-                arrays[name] = (part, self._decode_input(tensor, part, raw.get(name), tally))
+                arrays[name] = (part, self._decode_input(tensor, part, raw.get(name), counter))
             except InvalidArgumentError as error:
                 raise error.within(name) from None
 
@@ -132,13 +140,13 @@ class InferExchange:
         return dict(zip(names, entries, strict=False))
 
     def _decode_input(
-        self, tensor: _Input, part: Part, raw: bytes | memoryview | None, tally: Tally
+        self, tensor: _Input, part: Part, raw: bytes | memoryview | None, counter: PackedItemCounter
     ) -> Array:
         _refuse_unsupported(tensor.parameters)
         dtype = conventions.dtype_of(tensor.datatype, part.slot)
         shape = payload.checked_shape(tensor.shape)
         if part.level is not None:
-            tally.add_offsets(math.prod(shape))
+            counter.add_offsets(math.prod(shape))
         if span := span_of(tensor.parameters):
             if tensor.contents.ListFields():
                 raise InvalidArgumentError(f"both {REGION} and contents are set; use one")
@@ -147,7 +155,7 @@ class InferExchange:
             return _from_contents(tensor.contents, dtype, shape)
         if tensor.contents.ListFields():
             raise InvalidArgumentError("both raw_input_contents and contents are set; use one")
-        return payload.from_raw(raw, dtype, shape, tally.add_strings)
+        return payload.from_raw(raw, dtype, shape, counter.add_strings)
 
     def _write(self, name: str, data: bytes | memoryview) -> None:
         try:
@@ -186,10 +194,14 @@ class InferExchange:
     def _place_output(
         self, response: ModelInferResponse, name: str, output: Output, data: bytes | None
     ) -> list[_Piece]:
-        """Lists a tensor, and returns its entry of raw_output_contents: `data`, or else a gap."""
+        """Adds a tensor to the response, and returns its entry of raw_output_contents.
+
+        The entry is `data` if that is given, and otherwise a gap for the output.
+        """
         response.outputs.add(name=name, datatype=DATATYPES[output.dtype], shape=output.shape)
         if name in self._spans:
-            return [b""]  # Clients find an entry by its output's index.
+            # An output in shared memory needs an empty entry, as clients find entries by index.
+            return [b""]
         return [(name, output) if data is None else data]
 
     def _response(self) -> ModelInferResponse:
@@ -198,38 +210,41 @@ class InferExchange:
         )
 
     def _envelope(self, size: int) -> bytes:
-        """What precedes a response of `size` bytes. It keeps the alignment."""
+        """Returns the bytes that precede a response of `size` bytes. They must keep it aligned."""
         return b""
 
 
 class StreamInferExchange(InferExchange):
-    """Answers with a ModelStreamInferResponse."""
+    """The `Exchange` of one frame of a stream, whose reply is a ModelStreamInferResponse."""
 
     def failure(self, error: LodserveError) -> bytes:
         try:
             request_id = peek(ModelInferRequest, self.message, _ID, self._limits).id
         except LodserveError:
             request_id = ""
-        response = _final(ModelInferResponse(id=request_id))
+        response = _mark_final(ModelInferResponse(id=request_id))
         failure = ModelStreamInferResponse(error_message=str(error), infer_response=response)
         return failure.SerializeToString()
 
     def _response(self) -> ModelInferResponse:
-        return _final(super()._response())
+        return _mark_final(super()._response())
 
     def _envelope(self, size: int) -> bytes:
         prefix = wire.field_prefix(ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, size)
         return wire.filler(len(prefix)) + prefix
 
 
-def _final(response: ModelInferResponse) -> ModelInferResponse:
-    """Triton's clients wait for this mark, as its models may answer one request many times."""
+def _mark_final(response: ModelInferResponse) -> ModelInferResponse:
+    """Marks a response as its request's last one.
+
+    Triton's clients wait for this mark, because a Triton model may answer one request many times.
+    """
     response.parameters["triton_final_response"].bool_param = True
     return response
 
 
 def _parse_in_place(message: bytes) -> tuple[ModelInferRequest, Sequence[bytes | memoryview]]:
-    """The request and its raw entries. Large ones stay where they are."""
+    """Returns the parsed request and its raw entries, which are views if the message is large."""
     is_small = len(message) < wire.SMALLEST_DETACHED
     rest, spans = (message, []) if is_small else wire.detach_field(message, _RAW_INPUTS)
     request = codec.parse(ModelInferRequest, rest)
@@ -251,7 +266,7 @@ def _from_contents(contents: InferTensorContents, dtype: str, shape: tuple[int, 
 
 
 def _refuse_unsupported(parameters: Mapping[str, object]) -> None:
-    """Other parameters of a tensor are hints, but ignoring these would give a wrong answer."""
+    """Refuses the tensor parameters that would change the answer. All others are only hints."""
     for name in _UNSUPPORTED_PARAMETERS:
         if name in parameters:
             raise InvalidArgumentError(f"the tensor parameter {name} is not supported")

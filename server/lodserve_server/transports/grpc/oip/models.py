@@ -1,4 +1,4 @@
-"""A target's declaration and counts, in the protocol's terms."""
+"""A target's declaration and statistics as messages of the Open Inference Protocol."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,9 @@ from lodserve_server.calls.stats import Histogram, TargetStats
 from lodserve_server.transports.oip_conventions import DATATYPES, VERSION, level_name
 
 
-class _Listed(NamedTuple):
+class _TensorSpec(NamedTuple):
+    """An input or an output, as a model's metadata and configuration list it."""
+
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -31,8 +33,8 @@ def metadata(target: Target) -> pb.ModelMetadataResponse:
         name=signature.name,
         versions=[VERSION],
         platform=f"lodserve_{target.kind}",
-        inputs=[each.as_metadata() for each in _listed(signature.inputs, are_inputs=True)],
-        outputs=[each.as_metadata() for each in _listed(signature.outputs, are_inputs=False)],
+        inputs=[each.as_metadata() for each in _tensor_specs(signature.inputs, are_inputs=True)],
+        outputs=[each.as_metadata() for each in _tensor_specs(signature.outputs, are_inputs=False)],
     )
 
 
@@ -44,9 +46,9 @@ def config(target: Target) -> pb.ModelConfig:
         backend="lodserve",
         input=[
             each.as_config() | {"optional": each.optional}
-            for each in _listed(signature.inputs, are_inputs=True)
+            for each in _tensor_specs(signature.inputs, are_inputs=True)
         ],
-        output=[each.as_config() for each in _listed(signature.outputs, are_inputs=False)],
+        output=[each.as_config() for each in _tensor_specs(signature.outputs, are_inputs=False)],
         parameters={name: _default(attr) for name, attr in signature.attrs.items()},
     )
 
@@ -73,23 +75,25 @@ def statistics(stats: TargetStats) -> pb.ModelStatistics:
     )
 
 
-def _listed(slots: Mapping[str, Slot], *, are_inputs: bool) -> Iterator[_Listed]:
-    """The protocol has room for one dtype and one rank: the usual dtype, and the least rank.
+def _tensor_specs(slots: Mapping[str, Slot], *, are_inputs: bool) -> Iterator[_TensorSpec]:
+    """Yields a spec for each slot and for each LoD level that the slot declares.
 
-    Tools send and request all that is listed, so a LoD that is merely carried along is left out.
+    The protocol allows one dtype and one rank, so a spec has the slot's usual dtype and its lowest
+    rank. Tools send and request every listed tensor, so a LoD that the target only passes through
+    is not listed.
     """
     for slot in slots.values():
         dtype = "float32" if "float32" in slot.dtypes else slot.dtypes[0]
         shape = slot.shape or (-1,) * (slot.rank[0] or min(slot.rank[1], 1))
-        yield _Listed(slot.name, DATATYPES[dtype], shape, slot.optional)
+        yield _TensorSpec(slot.name, DATATYPES[dtype], shape, slot.optional)
         least, most = slot.lod_levels
         for level in range(most if are_inputs and most < ANY_DEPTH[1] else least):
             optional = slot.optional or level >= least
-            yield _Listed(level_name(slot.name, level), "INT64", (-1,), optional)
+            yield _TensorSpec(level_name(slot.name, level), "INT64", (-1,), optional)
 
 
 def _default(attr: Attr) -> pb.ModelConfig.Parameter:
-    """As a string parameter would give it."""
+    """Returns the attribute's default, written as a client would send it in a string parameter."""
     value = "" if attr.default is None else attr.default
     text = value if isinstance(value, str) else json.dumps(value)
     return pb.ModelConfig.Parameter(string_value=text)

@@ -1,4 +1,4 @@
-"""RunRequest in, RunResponse out."""
+"""Decodes a RunRequest and encodes its RunResponse."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,13 +13,21 @@ from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse
 from lodserve_proto.v1.tensor_pb2 import RegionSpan
 from lodserve_server.calls.regions import RegionAccess, Span
 from lodserve_server.calls.reply import Layout, Reply
-from lodserve_server.transports.grpc.screening import Tally, field_mask, peek, screen, screen_reply
+from lodserve_server.transports.grpc.screening import (
+    PackedItemCounter,
+    field_mask,
+    peek,
+    screen,
+    screen_reply,
+)
 
 _BLANK_TIMINGS = bytes(codec.TIMINGS_SIZE)
 _TARGET = field_mask(RunRequest, "target")
 
 
 class RunExchange:
+    """The `Exchange` of one `Run` call, or of one frame of `RunStream`."""
+
     def __init__(self, message: bytes, limits: Limits, shared: RegionAccess) -> None:
         self.message = message
         self._limits = limits
@@ -33,7 +41,7 @@ class RunExchange:
         # The parsed request is not kept: it can be much larger than the message.
         request, payloads = codec.parse_in_place(RunRequest, self.message, codec.INPUTS_FIELD)
         self._value_lists = request.value_lists
-        count_strings = Tally(self._limits).add_strings
+        count_strings = PackedItemCounter(self._limits).add_strings
         inputs = codec.decode_tensors(request.inputs, payloads, self._read_shared, count_strings)
         return inputs, codec.decode_attributes(request.attrs), request.outputs[:]
 
