@@ -1,3 +1,5 @@
+"""The asyncio client."""
+
 import asyncio
 import time
 from collections.abc import (
@@ -17,8 +19,9 @@ import grpc
 from numpy.typing import DTypeLike
 
 from lodserve._async_stream import AsyncStream
-from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
-from lodserve._frames import FrameResult, Inputs, Ledger, checked_frames
+from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default
+from lodserve._frames import FrameResult, Inputs, StreamState, checked_frames
+from lodserve._grpc_internals import is_not_serving
 from lodserve._messages import Result, decode_reply, encode_request
 from lodserve._retries import Retries
 from lodserve_proto.dtypes import Array
@@ -28,7 +31,7 @@ from lodserve_proto.v1 import inference_pb2, target_pb2
 
 
 class AsyncClient(BaseClient):
-    """Client, for asyncio. Create it on the event loop that will use it.
+    """A Client for asyncio. Create it on the event loop that will use it.
 
         async with AsyncClient("localhost:8001") as client:
             out = await client.run("softmax", {"X": [[1.0, 2.0, 3.0]]})
@@ -64,14 +67,14 @@ class AsyncClient(BaseClient):
         """See Client.stream. `frames` is read on the event loop, so it must not block."""
         options = self._call_options(timeout)
         method = partial(self._run_stream, metadata=options["metadata"])
-        ledger = Ledger(name, attrs, outputs, options["timeout"], self._shared, latest=latest)
-        stream = AsyncStream(ledger, checked_frames(name, frames, Iterable, AsyncIterable))
+        state = StreamState(name, attrs, outputs, options["timeout"], self._shared, latest=latest)
+        stream = AsyncStream(state, checked_frames(name, frames, Iterable, AsyncIterable))
         try:
             async with aclosing(stream.results(method)) as results:
                 async for result in results:
                     yield result
         except grpc.RpcError as error:
-            if error is ledger.source_error:
+            if error is state.source_error:
                 raise
             raise self._translate(error) from error
         except asyncio.CancelledError:
@@ -89,7 +92,8 @@ class AsyncClient(BaseClient):
             try:
                 yield shared.array
             finally:
-                with suppress(LodserveError):  # The server also frees it once its lock is gone.
+                # If this call fails, the server frees the region once the file is unlocked.
+                with suppress(LodserveError):
                     await self._call(self._unregister, shared.unregister)
 
     async def targets(self) -> list[target_pb2.Target]:
@@ -114,11 +118,12 @@ class AsyncClient(BaseClient):
         try:
             return bool((await self._call(self._health, HEALTH_REQUEST)).status == SERVING)
         except UnavailableError as error:
-            if is_not_serving(error):
+            if is_not_serving(str(error)):
                 return False
             raise
 
     async def close(self) -> None:
+        """See Client.close."""
         self._closed = True
         await self._channel.close()
 
@@ -139,7 +144,7 @@ class AsyncClient(BaseClient):
                     return await method(request, **options)
                 except grpc.RpcError as error:
                     retries = retries or Retries(self._retries, options["timeout"], started)
-                    await asyncio.sleep(self._pause(retries, error))
+                    await asyncio.sleep(self._retry_pause(retries, error))
                 options = self._call_options(retries.time_left())
         except grpc.RpcError as error:
             raise self._translate(error) from error
@@ -148,7 +153,10 @@ class AsyncClient(BaseClient):
             raise
 
     def _raise_if_closed(self) -> None:
-        """gRPC reports that as a cancellation, which would end a task that nobody cancelled."""
+        """Raises a LodserveError if the call was cancelled only because the client was closed.
+
+        gRPC raises asyncio.CancelledError then, which would end a task that nobody cancelled.
+        """
         task = asyncio.current_task()
         if self._closed and task and not task.cancelling():
             raise CancelledError("the client is closed") from None

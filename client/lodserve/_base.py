@@ -12,19 +12,19 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from lodserve import _channel
-from lodserve._credentials import TLS, Token, advice, as_tls, channel_credentials
-from lodserve._retries import Retries, code_of, trailer, was_turned_away
+from lodserve._credentials import TLS, Token, as_tls, channel_credentials, handshake_advice
+from lodserve._grpc_internals import code_of, was_turned_away
+from lodserve._retries import Retries, trailer
 from lodserve._shared import SharedArrays
 from lodserve_proto import errors, oip
 from lodserve_proto.codec import SERVICE
+from lodserve_proto.constants import LONGEST_TIMEOUT_SECONDS
 from lodserve_proto.oip import oip_pb2
 from lodserve_proto.v1 import inference_pb2
 from lodserve_proto.wording import shown
 
 HEALTH_REQUEST = health_pb2.HealthCheckRequest()
 SERVING = health_pb2.HealthCheckResponse.SERVING
-
-_LONGEST_TIMEOUT = 1e8  # Much more overflows gRPC's clock, and the call expires at once.
 
 ERRORS = {(kind.code, kind.reason): kind for kind in errors.LodserveError.__subclasses__()}
 # gRPC itself refuses an oversized message, and gives no reason.
@@ -38,6 +38,8 @@ class Default(enum.Enum):
 
 
 class BaseClient:
+    """Checks a client's arguments and opens its channel. A subclass sets `_grpc` and calls."""
+
     _grpc: ClassVar[ModuleType]
 
     def __init__(
@@ -76,9 +78,10 @@ class BaseClient:
 
     def _connect(self, addresses: Sequence[str]) -> Any:
         target = _channel.grpc_target(addresses)
+        options = [*_channel.OPTIONS, *_channel.user_agent_options(target)]
         if self._tls is None:
-            return self._grpc.insecure_channel(target, _channel.OPTIONS)
-        options = [*_channel.OPTIONS, *_channel.name_options(addresses, self._tls.server_name)]
+            return self._grpc.insecure_channel(target, options)
+        options += _channel.name_options(addresses, self._tls.server_name)
         return self._grpc.secure_channel(target, channel_credentials(self._tls), options)
 
     def _method(self, path: str, response: Any) -> Any:
@@ -96,7 +99,7 @@ class BaseClient:
             "metadata": self._token and self._token.metadata(),
         }
 
-    def _pause(self, retries: Retries, error: grpc.RpcError) -> float:
+    def _retry_pause(self, retries: Retries, error: grpc.RpcError) -> float:
         if self._closed:
             raise error
         return retries.pause_after(error)
@@ -110,17 +113,12 @@ class BaseClient:
         if kind is None:
             return errors.InternalError(f"{self._address} answered {code}: {details}")
         if kind is errors.UnavailableError:
-            if check := advice(self._tls, details):
-                return kind(f"the handshake with {self._address} failed: {check} ({details})")
+            if advice := handshake_advice(self._tls, details):
+                return kind(f"the handshake with {self._address} failed: {advice} ({details})")
             return kind(f"no server is available at {self._address}: {details}")
         if kind is errors.TooLargeError and not reason:
             return kind(f"{details}; the server's --max-message-size sets the limit")
         return kind(details)
-
-
-def is_not_serving(error: errors.UnavailableError) -> bool:
-    """gRPC sends no call, not even a health check, to a server that reports NOT_SERVING."""
-    return "backend unhealthy" in str(error)
 
 
 def _as_retries(retries: object) -> int:
@@ -138,5 +136,5 @@ def _as_timeout(timeout: object) -> float | None:
         raise errors.InvalidArgumentError(
             f"timeout = {shown(timeout)}, but must be a number of seconds, or None for no limit"
         )
-    # gRPC adds it to the time of day, which a float32 cannot hold to the minute.
-    return min(float(timeout), _LONGEST_TIMEOUT)
+    # gRPC adds the timeout to the time of day, and a NumPy float32 would round that sum by minutes.
+    return min(float(timeout), LONGEST_TIMEOUT_SECONDS)

@@ -1,7 +1,8 @@
-"""From a caller's addresses to a gRPC target and its options."""
+"""Turns a caller's addresses into a gRPC target and its channel options."""
 
 import json
 import re
+import secrets
 import socket
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,7 +13,8 @@ from lodserve_proto.wording import shown
 
 DEFAULT_PORT = 8001
 
-_GRPC_SCHEMES = ("dns:", "ipv4:", "ipv6:", "unix:", "unix-abstract:")
+_UNIX_SCHEMES = ("unix:", "unix-abstract:")
+_GRPC_SCHEMES = ("dns:", "ipv4:", "ipv6:", *_UNIX_SCHEMES)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:/\s]+))(?::(?P<port>\d{1,5}))?")
 
 # Calls change nothing on a server, so all may be repeated. A stopping server cancels those that it
@@ -33,7 +35,7 @@ _SERVICE_CONFIG = {
                 "retryableStatusCodes": RETRIED_CODES,
             },
         },
-        # No retries: gRPC would keep a stream's frames in order to send them again.
+        # A stream has no retry policy, or gRPC would keep its frames in order to send them again.
         {"name": [{"service": SERVICE, "method": "RunStream"}]},
     ],
 }
@@ -42,17 +44,20 @@ OPTIONS = [
     # The server's limits are the only ones, so that raising them takes one flag.
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
-    # By default the pauses grow to two minutes, for which a restarted server would go unused.
+    # By default the pauses between reconnections grow to two minutes, and a restarted server would
+    # go unused for that long.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    # Otherwise a new client inherits the failed connection of an older one.
+    # With gRPC's shared pool, a new client would inherit the failed connection of an older one.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.service_config", json.dumps(_SERVICE_CONFIG)),
     # By default a request above 256 KiB is never retried.
     ("grpc.per_rpc_retry_buffer_size", 2**31 - 1),
-    # In the default 30 seconds, a rolling update could replace every address of a name.
+    # By default gRPC waits 30 seconds to resolve a name again, and a rolling update could replace
+    # every address in that time.
     ("grpc.dns_min_time_between_resolutions_ms", 5000),
-    # A box that loses power sends no reset. These notice in time to retry within 30 seconds.
+    # A box that loses power sends no reset. Pings detect that soon enough for a retry within the
+    # default timeout.
     ("grpc.keepalive_time_ms", 5000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
@@ -87,10 +92,21 @@ def grpc_target(addresses: Sequence[str]) -> str:
 
 
 def name_options(addresses: Sequence[str], server_name: str | None) -> list[tuple[str, str]]:
-    """The name that a certificate must have. gRPC checks one for all the servers of a channel."""
+    """Sets the name that a certificate must have. gRPC checks one name for a whole channel."""
     if not server_name and len(addresses) > 1:
         server_name = _join(*_split(addresses[0]))
     return [("grpc.default_authority", server_name)] if server_name else []
+
+
+def user_agent_options(target: str) -> list[tuple[str, str]]:
+    """Gives a channel on a Unix socket a user agent of its own.
+
+    The server takes turns among its callers. gRPC gives all peers on a Unix socket the same name,
+    so the server tells them apart by their user agents.
+    """
+    if not target.startswith(_UNIX_SCHEMES):
+        return []
+    return [("grpc.primary_user_agent", f"lodserve/{secrets.token_hex(8)}")]
 
 
 def _split(address: str) -> tuple[str, int]:
@@ -111,5 +127,5 @@ def _resolve(host: str) -> str:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise UnavailableError(f"cannot resolve {shown(host)}: {error}") from None
-    # IPv4 first, as servers listen on it by default.
+    # An IPv4 address is preferred, because servers listen on IPv4 by default.
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])

@@ -1,3 +1,5 @@
+"""The blocking client."""
+
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -8,8 +10,9 @@ from typing import Any, ClassVar, Self
 import grpc
 from numpy.typing import DTypeLike
 
-from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, is_not_serving
-from lodserve._frames import FrameResult, Inputs, Ledger, checked_frames
+from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default
+from lodserve._frames import FrameResult, Inputs, StreamState, checked_frames
+from lodserve._grpc_internals import is_not_serving
 from lodserve._messages import Result, decode_reply, encode_request
 from lodserve._retries import Retries
 from lodserve._stream import Stream
@@ -68,12 +71,12 @@ class Client(BaseClient):
         """
         options = self._call_options(timeout)
         method = partial(self._run_stream, metadata=options["metadata"])
-        ledger = Ledger(name, attrs, outputs, options["timeout"], self._shared, latest=latest)
-        stream = Stream(ledger, iter(checked_frames(name, frames, Iterable)))
+        state = StreamState(name, attrs, outputs, options["timeout"], self._shared, latest=latest)
+        stream = Stream(state, iter(checked_frames(name, frames, Iterable)))
         try:
             yield from stream.results(method)
         except grpc.RpcError as error:
-            if error is ledger.source_error:
+            if error is state.source_error:
                 raise
             raise self._translate(error) from error
 
@@ -81,14 +84,14 @@ class Client(BaseClient):
     def shared_array(
         self, shape: int | Iterable[int], dtype: DTypeLike, *, mode: int = 0o600
     ) -> Iterator[Array]:
-        """An array of zeros in shared memory, which calls name rather than send.
+        """An array of zeros in shared memory, which a call refers to instead of sending it.
 
             with client.shared_array((1080, 1920, 3), "uint8") as frame:
                 frame[:] = pixels
                 client.run("detect", {"Image": frame})
 
         The server must run on this box with --shared-memory, and `mode` must let its user open
-        the file. Leave the data alone while a call that uses it is under way.
+        the file. Do not change the data while a call that uses it is under way.
         """
         with self._shared.create(shape, dtype, mode) as shared:
             self._call(self._register, shared.register)
@@ -96,7 +99,8 @@ class Client(BaseClient):
             try:
                 yield shared.array
             finally:
-                with suppress(LodserveError):  # The server also frees it once its lock is gone.
+                # If this call fails, the server frees the region once the file is unlocked.
+                with suppress(LodserveError):
                     self._call(self._unregister, shared.unregister)
 
     def targets(self) -> list[target_pb2.Target]:
@@ -121,11 +125,12 @@ class Client(BaseClient):
         try:
             return bool(self._call(self._health, HEALTH_REQUEST).status == SERVING)
         except UnavailableError as error:
-            if is_not_serving(error):
+            if is_not_serving(str(error)):
                 return False
             raise
 
     def close(self) -> None:
+        """Closes the connection, and cancels the calls in flight."""
         self._closed = True
         self._channel.close()
 
@@ -146,7 +151,7 @@ class Client(BaseClient):
                     return method(request, **options)
                 except grpc.RpcError as error:
                     retries = retries or Retries(self._retries, options["timeout"], started)
-                    time.sleep(self._pause(retries, error))
+                    time.sleep(self._retry_pause(retries, error))
                 options = self._call_options(retries.time_left())
         except grpc.RpcError as error:
             raise self._translate(error) from error

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import grpc
 
+from lodserve._grpc_internals import HandshakeFailure, handshake_failure
 from lodserve_proto import credentials
 from lodserve_proto.errors import InvalidArgumentError
 
@@ -66,39 +67,33 @@ def channel_credentials(tls: TLS) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(roots, key, chain)
 
 
-def advice(tls: TLS | None, details: str) -> str:
-    """What to check, if gRPC's `details` say that a server was reached but would not talk."""
-
-    def mentions(*signs: str) -> bool:
-        return any(sign in details.lower() for sign in signs)
-
-    if not mentions("last error"):  # The connection was made, and broke later.
-        return ""
-    was_cut_off = mentions("socket closed", "reset by peer", "broken pipe", "end of tcp", "alert")
-    if tls is None:
-        return "if the server uses TLS, connect with TLS too" if was_cut_off else ""
-    if mentions("hostname verification", "peer name"):
-        return "call a name that is in the server's certificate, or give one as the server name"
-    if mentions("certificate_verify_failed"):
-        return (
-            "check that the CA file signed the server's certificate, "
-            "and that it is valid by this box's clock"
-        )
-    if mentions("handshake") and not mentions("alert"):
-        return "check that this port of the server uses TLS"
-    if not (was_cut_off or mentions("tsi_")):
-        return ""
-    # In TLS 1.3 a client is refused after it has finished its part, and gRPC loses the reason.
-    if tls.cert is None:
-        return "if the server uses mutual TLS, give a client certificate and its key"
-    return (
-        "check that the server's --tls-client-ca signed the client certificate, "
-        "and that it is valid by the server's clock"
-    )
+def handshake_advice(tls: TLS | None, details: str) -> str:
+    """What the user should check if gRPC's `details` show a failed handshake, or else ""."""
+    match handshake_failure(details, uses_tls=tls is not None):
+        case HandshakeFailure.CLIENT_LACKS_TLS:
+            return "if the server uses TLS, connect with TLS too"
+        case HandshakeFailure.SERVER_LACKS_TLS:
+            return "check that this port of the server uses TLS"
+        case HandshakeFailure.WRONG_SERVER_NAME:
+            return "call a name that is in the server's certificate, or give one as the server name"
+        case HandshakeFailure.SERVER_NOT_TRUSTED:
+            return (
+                "check that the CA file signed the server's certificate, "
+                "and that it is valid by this box's clock"
+            )
+        case HandshakeFailure.CLIENT_NOT_TRUSTED if tls and tls.cert is not None:
+            return (
+                "check that the server's --tls-client-ca signed the client certificate, "
+                "and that it is valid by the server's clock"
+            )
+        case HandshakeFailure.CLIENT_NOT_TRUSTED:
+            return "if the server uses mutual TLS, give a client certificate and its key"
+        case None:
+            return ""
 
 
 class Token:
-    """A token, or the first in a file, which is followed as it changes."""
+    """A bearer token: either a string, or the first token in a file that may change."""
 
     def __init__(self, given: object) -> None:
         self._file = Path(given) if isinstance(given, os.PathLike) else None
@@ -111,7 +106,7 @@ class Token:
 
     def metadata(self) -> Metadata:
         if self._file and time.monotonic() > self._next_read:
-            with suppress(InvalidArgumentError):  # It may be in the middle of a change.
+            with suppress(InvalidArgumentError):  # The file may be half written.
                 self._read(self._file)
         return self._metadata
 

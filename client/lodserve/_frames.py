@@ -1,4 +1,4 @@
-"""The bookkeeping of `stream`, which both clients share. It does no I/O and takes no lock."""
+"""The state of a `stream` call, which both clients share. It does no I/O and takes no lock."""
 
 import math
 from collections import deque
@@ -10,6 +10,11 @@ from lodserve._base import ERRORS
 from lodserve._messages import Result, encode_request, fill_result
 from lodserve._shared import SharedArrays
 from lodserve_proto import codec
+from lodserve_proto.constants import (
+    STREAM_WINDOW_BYTES,
+    STREAM_WINDOW_FRAMES,
+    STREAM_WINDOW_LATEST_FRAMES,
+)
 from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveError
 from lodserve_proto.tensor import Input
 from lodserve_proto.v1.inference_pb2 import RunStreamRequest, RunStreamResponse
@@ -19,14 +24,9 @@ _Frames = TypeVar("_Frames")
 
 ENDED_EARLY = "the server ended the stream before it had answered every frame"
 
-# How far the source is read ahead of the consumer. With `latest`, most of these are dropped ones.
-_MOST_FRAMES = 32
-_MOST_LATEST_FRAMES = 1024
-_MOST_BYTES = 32 * 2**20
-
 
 class FrameResult(Result):
-    """What became of one frame. If it failed or was dropped, it has no outputs."""
+    """The result of one frame. A frame that failed or was dropped has no outputs."""
 
     index: int
     error: LodserveError | None = None
@@ -54,16 +54,19 @@ def checked_frames(name: str, frames: _Frames, *kinds: type) -> _Frames:
 
 
 @dataclass(slots=True, eq=False)
-class _Owed:
+class _PendingFrame:
+    """A frame whose result the consumer has not taken yet."""
+
     result: FrameResult
-    size: int = 0  # Of its request, until it is answered.
+    size: int = 0  # This is the request's size in bytes, or 0 once the result is known.
 
 
-class Ledger:
+class StreamState:
     """Pairs frames with replies, and decides when a frame is sent.
 
-    With `latest`, one frame at most is on its way: the next leaves at the server's receipt. Until
-    then only the newest is held, so none grows old in a buffer, however slow the link or consumer.
+    With `latest`, at most one frame is in transit, and the next is sent when the server's receipt
+    arrives. Until then only the newest frame is kept, so that no frame grows old in a buffer,
+    however slow the link or the consumer is.
     """
 
     def __init__(
@@ -76,7 +79,8 @@ class Ledger:
         *,
         latest: bool,
     ) -> None:
-        encode_request(name, {}, attrs, outputs)  # What would fail every frame fails the stream.
+        # A bad name or attribute would fail every frame, so it fails the stream here instead.
+        encode_request(name, {}, attrs, outputs)
         self._encode: Callable[[Inputs, bytes], bytes] = lambda inputs, options: encode_request(
             name, inputs, attrs, outputs, shared, options
         )
@@ -85,41 +89,43 @@ class Ledger:
             timeout_seconds=seconds, latest=latest, wants_receipt=latest
         )
         self.latest = latest
-        self._owed: deque[_Owed] = deque()  # A gap in its indices is a frame dropped here.
+        # A gap in these frames' indices stands for a frame that was dropped before it was sent.
+        self._pending: deque[_PendingFrame] = deque()
         self._bytes = 0
         self._offered = self._delivered = 0
         self._awaits_receipt = False
-        self._held: tuple[_Owed, bytes] | None = None
+        self._unsent: tuple[_PendingFrame, bytes] | None = None
         self.source_ended = False
         self.source_error: BaseException | None = None
 
     def has_room(self) -> bool:
+        """Whether the source may be read further ahead of the consumer."""
         if self.latest:
-            return len(self._owed) < _MOST_LATEST_FRAMES
-        return len(self._owed) < _MOST_FRAMES and self._bytes < _MOST_BYTES
+            return len(self._pending) < STREAM_WINDOW_LATEST_FRAMES
+        return len(self._pending) < STREAM_WINDOW_FRAMES and self._bytes < STREAM_WINDOW_BYTES
 
     def offer(self, inputs: Inputs) -> bytes | None:
         """Takes the source's next frame. Returns a message if one is to be sent now."""
-        owed = _Owed(FrameResult(self._offered))
+        frame = _PendingFrame(FrameResult(self._offered))
         self._offered += 1
         options = self._options
         skipped = options.skipped
-        options.skipped = skipped + 1 if self._held else 0
+        options.skipped = skipped + 1 if self._unsent else 0
         try:
             message = self._encode(inputs, options.SerializeToString())
         except LodserveError as error:
             options.skipped = skipped
-            owed.result.error = error
-            self._owed.append(owed)
+            frame.result.error = error
+            self._pending.append(frame)
             return None
-        if self._held:
-            self._bytes -= self._held[0].size
-            self._owed.remove(self._held[0])
-        owed.size = len(message)
-        self._bytes += owed.size
-        self._owed.append(owed)
+        if self._unsent:
+            self._bytes -= self._unsent[0].size
+            self._pending.remove(self._unsent[0])
+        frame.size = len(message)
+        self._bytes += frame.size
+        self._pending.append(frame)
         if self._awaits_receipt:
-            self._held = (owed, message)
+            self._unsent = (frame, message)
             return None
         self._awaits_receipt = self.latest
         return message
@@ -128,25 +134,25 @@ class Ledger:
         self.source_ended, self.source_error = True, error
 
     def all_sent(self) -> bool:
-        return self.source_ended and not self._held
+        return self.source_ended and not self._unsent
 
-    def is_idle(self) -> bool:
-        """Whether only the source can bring anything new."""
-        return not (self._owed or self.source_ended)
+    def waits_for_source(self) -> bool:
+        """Whether no reply is due until the source gives another frame."""
+        return not (self._pending or self.source_ended)
 
-    def is_settled(self) -> bool:
-        return self.source_ended and not self._owed
+    def is_finished(self) -> bool:
+        return self.source_ended and not self._pending
 
     def take(self) -> FrameResult | None:
-        """The next result, if it is known."""
-        if not self._owed:
+        """Removes and returns the next result, or returns None if it is not known yet."""
+        if not self._pending:
             return None
-        head = self._owed[0]
-        if self._delivered < head.result.index:
+        oldest = self._pending[0]
+        if self._delivered < oldest.result.index:
             result = FrameResult(self._delivered)
             result.dropped = True
-        elif not head.size:
-            result = self._owed.popleft().result
+        elif not oldest.size:
+            result = self._pending.popleft().result
         else:
             return None
         self._delivered += 1
@@ -156,17 +162,19 @@ class Ledger:
         """Takes a reply, after `take` gave None. Returns a message if one is to be sent now."""
         message, payloads = codec.parse_in_place(RunStreamResponse, reply, codec.OUTPUTS_FIELD)
         if message.receipt:
-            held, self._held = self._held, None
-            self._awaits_receipt = held is not None
-            return held[1] if held else None
-        head = self._owed[0]
-        self._bytes -= head.size
-        head.size = 0
+            unsent, self._unsent = self._unsent, None
+            self._awaits_receipt = unsent is not None
+            return unsent[1] if unsent else None
+        oldest = self._pending[0]
+        self._bytes -= oldest.size
+        oldest.size = 0
         if message.HasField("error"):
             error = message.error
-            head.result.error = ERRORS.get((error.code, error.reason), InternalError)(error.message)
+            oldest.result.error = ERRORS.get((error.code, error.reason), InternalError)(
+                error.message
+            )
         elif message.dropped:
-            head.result.dropped = True
+            oldest.result.dropped = True
         else:
-            fill_result(head.result, message, payloads)
+            fill_result(oldest.result, message, payloads)
         return None

@@ -1,4 +1,4 @@
-"""The request and the reply of `run`."""
+"""Encodes the request of `run`, and decodes its reply."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -62,7 +62,7 @@ def fill_result(
 
 
 def _join(header: bytes, inputs: Tensors, shared: SharedArrays | None) -> bytes:
-    """Copies each array once, straight into the message."""
+    """Appends the inputs to `header`. Each array is copied once, straight into the message."""
     pieces: list[Any] = [header]
     position = len(header)
     for slot, value in inputs.items():

@@ -1,4 +1,4 @@
-"""Arrays in shared memory, which a request names rather than carries."""
+"""Arrays in shared memory, which a request refers to instead of carrying their data."""
 
 import math
 import mmap
@@ -24,6 +24,8 @@ _FOLDER = Path("/dev/shm")
 
 
 class SharedArray(NamedTuple):
+    """An array, its file, and the requests that register and unregister it with a server."""
+
     array: Array
     path: Path
     register: oip_pb2.SystemSharedMemoryRegisterRequest
@@ -31,17 +33,18 @@ class SharedArray(NamedTuple):
 
 
 class SharedArrays:
-    """Those of one client. Any other client sends them as it sends any array."""
+    """The shared arrays of one client. Any other client sends their data, as for any array."""
 
     def __init__(self, servers: Sequence[str]) -> None:
         self._servers = servers
         self._addresses: dict[str, range] = {}
 
     def find(self, data: Array) -> RegionSpan | None:
-        """Where a contiguous array lies, if it is a shared one or a view of one."""
+        """Where a contiguous array lies in shared memory, or None if it lies elsewhere."""
         if self._addresses and data.size:
             start = data.ctypes.data
-            for name, addresses in self._addresses.copy().items():  # Threads may add to it.
+            # The loop uses a copy, because another thread may add an array meanwhile.
+            for name, addresses in self._addresses.copy().items():
                 if start in addresses:
                     offset = start - addresses.start
                     return RegionSpan(region=name, offset=offset, byte_size=data.nbytes)
@@ -51,9 +54,10 @@ class SharedArrays:
     def create(
         self, shape: int | Iterable[int], dtype: DTypeLike, mode: int
     ) -> Iterator[SharedArray]:
-        """Delete `path` once the server has opened it, so that even a crash leaves no file.
+        """Makes an array in a locked file.
 
-        The lock then tells the server that this process still lives.
+        The caller deletes the file once the server has opened it, so that even a crash leaves
+        none behind. The lock then tells the server that this process is still alive.
         """
         if len(self._servers) > 1:
             raise InvalidArgumentError(
@@ -64,7 +68,7 @@ class SharedArrays:
         path = _FOLDER / f"lodserve-{secrets.token_hex(16)}"
         with ExitStack() as stack:
             try:
-                import fcntl  # Windows lacks it.
+                import fcntl  # Windows lacks this module, but can use the rest of the client.
 
                 descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
                 stack.callback(os.close, descriptor)
@@ -72,9 +76,9 @@ class SharedArrays:
                 os.fchmod(descriptor, mode)
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
                 stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-                # Otherwise a full folder would show only later, as SIGBUS.
+                # Allocating now makes a full /dev/shm an error here, rather than a SIGBUS later.
                 os.posix_fallocate(descriptor, 0, size)
-                # Never closed here: the caller may keep the array, and the mapping ends with it.
+                # The mapping is left to end with the array, because the caller may keep the array.
                 array: Array = np.ndarray(dimensions, kind, mmap.mmap(descriptor, size))
             except (OSError, ImportError) as error:
                 raise UnavailableError(

@@ -1,4 +1,4 @@
-"""A Ledger driven by threads, for Client."""
+"""The I/O of Client.stream."""
 
 import threading
 from collections.abc import Generator, Iterator
@@ -8,52 +8,57 @@ from typing import Any
 
 import grpc
 
-from lodserve._frames import ENDED_EARLY, FrameResult, Inputs, Ledger
+from lodserve._frames import ENDED_EARLY, FrameResult, Inputs, StreamState
 from lodserve_proto.errors import UnavailableError
 
-# A caller who leaves the loop may release the camera next, so a read of it should be over by then.
-# But a source may also block for good.
+# A caller who leaves the loop may release the camera next, so the stream first waits for a read of
+# the source to end. The wait has this limit, because a source may block for ever.
 _LAST_READ_SECONDS = 1.0
 
 
 class Stream:
-    def __init__(self, ledger: Ledger, frames: Iterator[Inputs]) -> None:
-        self._ledger = ledger
+    """Runs one stream: another thread reads the source, and the caller's thread receives."""
+
+    def __init__(self, state: StreamState, frames: Iterator[Inputs]) -> None:
+        self._state = state
         self._frames = frames
         self._changed = threading.Condition()
-        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
-        self._reading = threading.Lock()
-        self._over = False
+        self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
+        self._source_lock = threading.Lock()
+        self._ended = False
 
     def results(self, method: Any) -> Generator[FrameResult, None, None]:
-        ledger = self._ledger
-        # gRPC's own thread reads the source, unless that must go on while a send is blocked.
-        call = method(iter(self._outbox.get, None) if ledger.latest else self._messages())
+        state = self._state
+        # gRPC's sending thread reads the source. With `latest` a thread of ours does, because
+        # reading must go on while a send is blocked.
+        call = method(iter(self._outgoing.get, None) if state.latest else self._messages())
         try:
             call.add_done_callback(self._end)
-            if ledger.latest:
-                threading.Thread(target=self._pump, name="lodserve-frames", daemon=True).start()
-            while (result := self._next(call)) is not None:
+            if state.latest:
+                threading.Thread(
+                    target=self._read_source, name="lodserve-frames", daemon=True
+                ).start()
+            while (result := self._next_result(call)) is not None:
                 yield result
             with suppress(grpc.RpcError):
-                next(call, None)  # Lets the server end the stream as OK.
-            if ledger.source_error:
-                raise ledger.source_error
+                next(call, None)  # This read lets the server end the stream as OK.
+            if state.source_error:
+                raise state.source_error
         finally:
             self._end()
             call.cancel()
-            if self._reading.acquire(timeout=_LAST_READ_SECONDS):
-                self._reading.release()
+            if self._source_lock.acquire(timeout=_LAST_READ_SECONDS):
+                self._source_lock.release()
 
-    def _next(self, call: Any) -> FrameResult | None:
-        ledger, reply = self._ledger, None
+    def _next_result(self, call: Any) -> FrameResult | None:
+        state, reply = self._state, None
         while True:
             with self._changed:
-                if reply is not None and (message := ledger.receive(reply)):
-                    self._post(message)
-                while ledger.is_idle() and not self._over:
+                if reply is not None and (message := state.receive(reply)):
+                    self._queue(message)
+                while state.waits_for_source() and not self._ended:
                     self._changed.wait()
-                if (result := ledger.take()) is not None or ledger.is_settled():
+                if (result := state.take()) is not None or state.is_finished():
                     self._changed.notify_all()
                     return result
             if (reply := next(call, None)) is None:
@@ -61,48 +66,49 @@ class Stream:
 
     def _messages(self) -> Iterator[bytes]:
         while self._wait_for_room():
-            if message := self._read():
+            if message := self._read_frame():
                 yield message
 
-    def _pump(self) -> None:
+    def _read_source(self) -> None:
         while self._wait_for_room():
-            self._read()
+            self._read_frame()
 
     def _wait_for_room(self) -> bool:
-        """False if there is nothing more to read."""
+        """Waits until the window has room. Returns False if there is nothing more to read."""
         with self._changed:
-            self._changed.wait_for(lambda: self._over or self._ledger.has_room())
-            return not (self._over or self._ledger.source_ended)
+            self._changed.wait_for(lambda: self._ended or self._state.has_room())
+            return not (self._ended or self._state.source_ended)
 
-    def _read(self) -> bytes | None:
-        """Takes one frame. Returns its message, unless the outbox is in use."""
-        ledger = self._ledger
+    def _read_frame(self) -> bytes | None:
+        """Reads one frame and returns its message. With `latest`, queues the message instead."""
+        state = self._state
         try:
-            with self._reading:
-                if self._over:
+            with self._source_lock:
+                if self._ended:
                     return None
                 inputs = next(self._frames)
             with self._changed:
                 self._changed.notify_all()
-                message = ledger.offer(inputs)
-                if not (message and ledger.latest):
+                message = state.offer(inputs)
+                if not (message and state.latest):
                     return message
-                self._post(message)
+                self._queue(message)
         except BaseException as error:
             with self._changed:
-                ledger.end_source(None if isinstance(error, StopIteration) else error)
-                self._post(None)
+                state.end_source(None if isinstance(error, StopIteration) else error)
+                self._queue(None)
                 self._changed.notify_all()
         return None
 
-    def _post(self, message: bytes | None) -> None:
+    def _queue(self, message: bytes | None) -> None:
+        """Queues `message` for sending, and the end of the requests once all are queued."""
         if message:
-            self._outbox.put(message)
-        if self._ledger.all_sent():
-            self._outbox.put(None)
+            self._outgoing.put(message)
+        if self._state.all_sent():
+            self._outgoing.put(None)
 
     def _end(self, _: object = None) -> None:
         with self._changed:
-            self._over = True
+            self._ended = True
             self._changed.notify_all()
-        self._outbox.put(None)
+        self._outgoing.put(None)

@@ -55,7 +55,7 @@ def parse_attribute(name: str, type_name: str, text: str) -> Attribute:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it is one of the usual values, which need no conversion."""
+    """Whether `value` has one of the usual types, which need no conversion."""
     kind = type(value)
     if kind is int:
         return value in _INT64

@@ -43,7 +43,8 @@ class Timings(NamedTuple):
     encode: float
 
 
-# RunResponse.timings, always of this size, so that it can be written into a finished reply.
+# RunResponse.timings is always encoded at this size, so that it can be written into a finished
+# reply.
 _TIMINGS = struct.Struct("<2sBdBdBdBd")
 _TIMINGS_PREFIX = wire.field_prefix(inference_pb2.RunResponse.TIMINGS_FIELD_NUMBER, 36)
 TIMINGS_SIZE = _TIMINGS.size
@@ -112,7 +113,10 @@ def decode_tensors(
 def tensor_prefix(
     field: int, position: int, name: str, dtype: str, shape: tuple[int, ...], lod: Lod, size: int
 ) -> bytes:
-    """What to write at `position` of a message, so that `size` aligned bytes complete a tensor."""
+    """Encodes all of a tensor but its `size` bytes of raw data, which must follow.
+
+    The prefix is padded so that the data is aligned if the prefix starts at `position`.
+    """
     header = _header(name, dtype, shape, lod).SerializeToString()
     header += wire.field_prefix(_RAW_FIELD, size)
     prefix = wire.field_prefix(field, len(header) + size) + header
@@ -169,7 +173,7 @@ def _header(name: str, dtype: str, shape: Iterable[int], lod: Lod) -> tensor_pb2
 
 
 def _extend(field: Any, values: Array) -> None:
-    """In pieces, as a Python number takes five times the room of an int64."""
+    """Appends `values` in pieces, since a Python number takes five times the room of an int64."""
     for start in range(0, len(values), _VALUES_AT_ONCE):
         field.extend(values[start : start + _VALUES_AT_ONCE].tolist())
 

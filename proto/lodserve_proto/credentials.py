@@ -30,7 +30,7 @@ def read_file(what: str, path: Path) -> bytes:
         if len(content) > _LARGEST_FILE:
             raise OSError("it is larger than 1 MiB")
     except (OSError, ValueError) as error:
-        # A name that leads nowhere may be the secret itself, given by mistake.
+        # The message omits a doubtful path, which may be the secret itself, given by mistake.
         name = f" {path}" if _is_surely_a_path(path) else ""
         reason = getattr(error, "strerror", None) or error
         raise InvalidArgumentError(f"cannot read {what}{name}: {reason}") from None
@@ -44,7 +44,7 @@ def _is_surely_a_path(path: Path) -> bool:
 
 
 def read_tokens(what: str, path: Path) -> list[str]:
-    """One on each line that is neither blank nor a # comment."""
+    """Reads one token from each line that is neither blank nor a # comment."""
     tokens = []
     lines = read_file(what, path).removeprefix(codecs.BOM_UTF8).splitlines()
     for number, line in enumerate(lines, 1):
@@ -62,7 +62,7 @@ def read_tokens(what: str, path: Path) -> list[str]:
 def read_certificates(what: str, path: Path) -> bytes:
     content = read_file(what, path)
     try:
-        # OpenSSL passes over other text, but Python takes only ASCII here.
+        # OpenSSL skips any text around the certificates, but Python refuses text that is not ASCII.
         text = content.decode("ascii", "ignore")
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
     except (ssl.SSLError, ValueError):
@@ -73,7 +73,7 @@ def read_certificates(what: str, path: Path) -> bytes:
 
 
 def load_key(context: ssl.SSLContext, what: str, key: Path, certificate: Path) -> bytes:
-    """Returns the key, once OpenSSL has checked it: gRPC does not say what is wrong with one."""
+    """Returns the key after OpenSSL has checked it, since gRPC does not say why a key is bad."""
 
     def refuse_passphrase() -> NoReturn:
         raise InvalidArgumentError(

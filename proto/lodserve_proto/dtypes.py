@@ -21,7 +21,7 @@ TEXT = ("bytes", "string")
 
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in NUMERIC}
 
-# dtype.name costs microseconds, a lookup does not.
+# Looking a name up here is faster than `dtype.name`, which takes microseconds.
 _NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 _NUMBERS = (int, float, np.number, np.bool_)
 
@@ -35,7 +35,7 @@ def dtype_name(array: Array) -> str:
 
 
 def as_array(value: object) -> Array:
-    """A C-contiguous array in native byte order. One that is so already is not copied."""
+    """Converts `value` to a C-contiguous array in native byte order, copying only if needed."""
     if type(value) is np.ndarray and value.dtype in _NAMES and value.flags.c_contiguous:
         return value
     if isinstance(value, bytes | bytearray | str):
@@ -52,7 +52,7 @@ def as_array(value: object) -> Array:
             "or flat with a LoD"
         ) from error
     if array.dtype.kind in "OSUT":
-        # From the value itself: NumPy has turned any numbers among strings into strings.
+        # This starts again from `value`, since NumPy has made strings of any numbers among strings.
         return _from_objects(np.array(value, dtype=object, order="C"))
     native = array.dtype.newbyteorder("=")
     if native not in _NAMES:
@@ -88,7 +88,7 @@ def _holds_text(value: object) -> bool:
 
 
 def _from_objects(array: Array) -> Array:
-    """Numbers held as objects, as a table's mixed columns give them, or else text."""
+    """Converts an object array to numbers or to text. A table's mixed columns give such arrays."""
     if array.size == 0 or not isinstance(array.flat[0], _NUMBERS):
         return _as_text(array)
     for item in array.flat:

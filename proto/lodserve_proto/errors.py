@@ -31,7 +31,7 @@ class LodserveError(Exception):
 
 
 class InvalidArgumentError(LodserveError):
-    """The request breaks a rule. It will fail again as it is."""
+    """The request breaks a rule. Sent again unchanged, it will fail again."""
 
     code = "INVALID_ARGUMENT"
 

@@ -11,7 +11,7 @@ from lodserve_proto.dtypes import NUMPY_DTYPES, Array, convert
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import shown
 
-_MAX_RANK = 32  # NumPy 1's.
+_MAX_RANK = 32  # NumPy 1 allows no more dimensions.
 _LENGTH = struct.Struct("<I")
 _WIDEST = {"b": np.bool_, "i": np.int64, "u": np.uint64, "f": np.float64}
 
@@ -34,7 +34,7 @@ def from_raw(
     shape: tuple[int, ...],
     count_strings: Callable[[int], None] | None = None,
 ) -> Array:
-    """For numbers, a read-only view of `raw` that may be unaligned.
+    """Decodes raw data. Numbers come back as a read-only view of `raw` that may be unaligned.
 
     For text, `count_strings` is first told how many elements will be built, and may refuse.
     """

@@ -93,7 +93,7 @@ class Tensor:
         return Tensor, (self.data, self.lod)
 
 
-# The slots' own setters pass by the frozen check, at a third of object.__setattr__'s cost.
+# The slots' own setters bypass the frozen check, at a third of object.__setattr__'s cost.
 _set_data = Tensor.__dict__["data"].__set__
 _set_lod = Tensor.__dict__["lod"].__set__
 

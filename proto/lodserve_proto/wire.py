@@ -1,4 +1,4 @@
-"""Just enough of protobuf's wire format to keep large payloads away from its copying."""
+"""Just enough of protobuf's wire format to keep protobuf from copying large payloads."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _MOST_FIELDS = 256
 
 
 class _UnusualMessageError(Exception):
-    """Leave this message to protobuf, which parses it or says what is wrong."""
+    """The message must be left to protobuf, which parses it or says what is wrong."""
 
 
 def field_prefix(number: int, size: int) -> bytes:
@@ -33,7 +33,7 @@ _FILLERS = [
 
 
 def filler(position: int) -> bytes:
-    """A field that readers skip, as long as it takes to move `position` to an aligned one."""
+    """A padding field that readers skip. Written at `position`, it ends at an aligned offset."""
     return _FILLERS[-position % ALIGNMENT]
 
 
@@ -65,7 +65,7 @@ def detach_payloads(message: bytes, outer: int, inner: int) -> tuple[bytes, dict
 
 
 def detach_field(message: bytes, number: int) -> tuple[bytes, list[slice]]:
-    """As `detach_payloads`, for a repeated bytes field of the message itself."""
+    """Works like `detach_payloads`, but on a repeated bytes field of the message itself."""
     rest, payloads = [], []
     try:
         for field, whole, content in _fields(message, slice(0, len(message))):
@@ -103,7 +103,7 @@ def _fields(message: bytes, span: slice) -> Iterator[tuple[int, slice, slice | N
 
 
 def _read_varint(message: bytes, position: int, longest: int = 5) -> tuple[int, int]:
-    """Protobuf refuses a tag or a size of more than five bytes."""
+    """Returns the value and the position after it. Protobuf allows a tag or a size five bytes."""
     value = 0
     for index, byte in enumerate(message[position : position + longest]):
         value |= (byte & 0x7F) << 7 * index

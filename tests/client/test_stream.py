@@ -12,7 +12,7 @@ import pytest
 
 import lodserve
 from lodserve import AsyncClient, Client
-from lodserve._frames import Ledger
+from lodserve._frames import StreamState
 from lodserve_proto.v1 import inference_pb2 as pb
 from support.server import Server, wait_until
 from support.slow import slow_call
@@ -140,15 +140,15 @@ def test_latest_tells_and_counts_what_it_drops(stream, server):
 
 
 def test_latest_holds_only_the_newest_frame_until_the_receipt():
-    ledger = Ledger("reshape", SHAPE, None, None, None, latest=True)
+    state = StreamState("reshape", SHAPE, None, None, None, latest=True)
     frames = [*numbered(range(4)), {"X": object()}, *numbered([5])]
-    assert [bool(ledger.offer(inputs)) for inputs in frames] == [True] + [False] * 5
+    assert [bool(state.offer(inputs)) for inputs in frames] == [True] + [False] * 5
     sent = pb.RunStreamRequest.FromString(
-        ledger.receive(pb.RunStreamResponse(receipt=True).SerializeToString())
+        state.receive(pb.RunStreamResponse(receipt=True).SerializeToString())
     )
     assert (sent.inputs[0].raw_data, sent.skipped) == (np.int32(5).tobytes(), 3)
-    ledger.receive(b"")
-    results = list(iter(ledger.take, None))
+    state.receive(b"")
+    results = list(iter(state.take, None))
     assert [result.dropped for result in results] == [False, True, True, True, False]
     with pytest.raises(KeyError, match="frame 1 was dropped"):
         results[1]["Out"]

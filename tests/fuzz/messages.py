@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from fuzz.edits import edit_message, odd_field
 from fuzz.reader import Reader
-from lodserve._frames import Ledger
+from lodserve._frames import StreamState
 from lodserve._messages import decode_reply, encode_request
 from lodserve_kernels import isa
 from lodserve_kernels.limits import Limits
@@ -226,10 +226,10 @@ def read_oip_request(message, reached):
 
 def read_reply(message, reached):
     check_walker(pb.RunStreamResponse, "outputs", message, reached)
-    ledger = Ledger("softmax", None, None, None, None, latest=False)
-    ledger.offer({})
+    state = StreamState("softmax", None, None, None, None, latest=False)
+    state.offer({})
     with in_place():
-        outcome(ledger.receive, message)
+        outcome(state.receive, message)
     decode_reply(message)
 
 
