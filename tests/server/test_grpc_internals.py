@@ -41,7 +41,6 @@ async def serving(**handlers):
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("test", handlers)])
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
-    connect.address = f"127.0.0.1:{port}"
     try:
         yield connect
     finally:
@@ -233,9 +232,6 @@ def test_grpc_leaks_the_status_of_a_failed_abort(protect, leaks):
 async def leaks_memory(handler, one_call, calls=16):
     """Whether over half of the 2 MiB that each call allocates outlives the server."""
     before = allocated_bytes()
-    probe = bytes(2 * MIB)
-    if allocated_bytes() - before < len(probe) // 2:
-        pytest.skip("glibc's malloc is not in use, as under a sanitizer")
     async with serving(Call=reading_handler(handler)) as connect, connect() as channel:
         for _ in range(calls):
             await one_call(channel)

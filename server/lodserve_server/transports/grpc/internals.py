@@ -1,4 +1,7 @@
-"""Everything in the server that leans on the internals of grpcio or asyncio."""
+"""Everything in the server that depends on the internals of grpcio or asyncio.
+
+tests/server/test_grpc_internals.py shows on bare grpcio that each workaround is still needed.
+"""
 
 import asyncio
 import logging
@@ -50,7 +53,7 @@ class _Uncancellable:
     __slots__ = ("_asyncio_future_blocking", "add_done_callback", "get_loop")
 
     def __init__(self, future: "asyncio.Future[Any]") -> None:
-        self._asyncio_future_blocking = True  # The mark that `asyncio.isfuture` documents.
+        self._asyncio_future_blocking = True  # `asyncio.isfuture` documents this mark.
         self.add_done_callback = future.add_done_callback
         self.get_loop = future.get_loop
 
@@ -62,8 +65,12 @@ class _Uncancellable:
 def uninterrupted(operation: Coroutine[Any, Any, _Result]) -> Generator[Any, None, _Result]:
     """Runs `operation` to its end. A cancellation then takes the place of its outcome.
 
-    gRPC frees a batch only if the await on it returns. So a failed future is passed off as a
-    finished one, which suits a read (it then has no message) and an abort, but not a write.
+    gRPC frees an operation's memory, such as a received message, only if its await returns
+    normally: see https://github.com/grpc/grpc/issues/43360. So a cancellation is held back, and a
+    failed future is presented to gRPC as a finished one. That suits a read, which then has no
+    message, and an abort. It would hide the failure of a write.
+
+    `asyncio.shield` would cost a task for each operation, and would not help with a failed one.
     """
     cancelled = False
     try:
@@ -74,9 +81,10 @@ def uninterrupted(operation: Coroutine[Any, Any, _Result]) -> Generator[Any, Non
             except asyncio.CancelledError:
                 cancelled = True
             except Exception:
-                pass  # It is the future's, and is dealt with below.
+                pass  # This is the future's own exception, which the next lines handle.
             if future is not None and future.done() and future.exception():
-                future = operation.throw(StopIteration())  # The future's iterator "returns".
+                # StopIteration makes gRPC's await return, as if the future had succeeded.
+                future = operation.throw(StopIteration())
             else:
                 future = operation.send(None)
     except StopIteration as end:
@@ -88,7 +96,11 @@ def uninterrupted(operation: Coroutine[Any, Any, _Result]) -> Generator[Any, Non
 
 
 def hang_up(peers: Collection[str]) -> None:
-    """`peers` are gRPC's names, such as ipv4:10.0.0.7:51234. Those of a Unix socket have none."""
+    """Closes the TCP connections of `peers`, for which gRPC offers no call.
+
+    `peers` are gRPC's names, such as ipv4:10.0.0.7:51234. A connection on a Unix socket cannot be
+    closed, because its name does not identify it.
+    """
     wanted = {unquote(peer).partition(":")[2].replace("[", "").replace("]", "") for peer in peers}
     for entry in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
@@ -97,7 +109,7 @@ def hang_up(peers: Collection[str]) -> None:
 
 
 def _shut_if_wanted(descriptor: int, wanted: Collection[str]) -> None:
-    # A copy, since gRPC may close the descriptor and reuse its number at any time.
+    # This works on a copy, since gRPC may close the descriptor and reuse its number at any time.
     copy = os.dup(descriptor)
     try:
         connection = socket.socket(fileno=copy)
