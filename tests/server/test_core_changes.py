@@ -36,7 +36,7 @@ def command(root):
 import functools, os, pathlib
 os.sched_setaffinity(0, {CPUS})
 from lodserve_server.machine import core_keeper as keeper
-keeper.LOOK_SECONDS = 0.02
+keeper.POLL_SECONDS = 0.02
 keeper.CoreKeeper.__init__.__kwdefaults__["root"] = pathlib.Path({str(root)!r})
 import lodserve_server.__main__
 """

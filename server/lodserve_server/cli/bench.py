@@ -50,7 +50,7 @@ _Workload = tuple[str, str, Callable[[], Case]]
     help=f"{_KERNEL_SECONDS:g} for each kernel row, or {_SERVER_SECONDS:g} for a server.",
 )
 @click.option("--cores", metavar="CORES", help="Time only these cores' classes; as for serve.")
-# Not from LODSERVE_ADDRESS: nobody should load a live server by accident.
+# This option ignores LODSERVE_ADDRESS, so that nobody loads a live server by accident.
 @click.option("--address", metavar="HOST:PORT", help="Load this server instead.")
 @click.option(
     "--concurrency",
@@ -78,7 +78,7 @@ def bench(
     TARGET picks one operator's workloads, or takes inputs as `lodserve call` does.
 
     \b
-    lodserve bench --json > board.json
+    lodserve bench --json > bench.json
     lodserve bench --address localhost:8001 --concurrency 16
     """
     if seconds is not None and not 0 < seconds <= _LONGEST_SECONDS:
@@ -93,7 +93,7 @@ def bench(
         raise click.UsageError("--lod and --attr need a TARGET and its inputs")
 
     if address is None:
-        isa.current()  # First, for a clear error where the kernels are missing.
+        isa.current()  # This gives a clear error if the kernels are missing.
         if target:
             workloads = _workloads(describe(find_operator(target)), words, lods, attrs)
         else:
@@ -108,7 +108,7 @@ def bench(
             with progress_bar(span) as show:
                 callers = concurrency or _CONCURRENCY
                 result = load(client, build(), callers, span, lambda done: show(done, name))
-        # A pipeline's name is its owner's business.
+        # Users publish the JSON, so it leaves out a pipeline's name.
         public_name = name if name in OPERATORS or not as_json else "(pipeline)"
         report = {
             "mode": "server",
@@ -159,7 +159,7 @@ def _time_kernels(workloads: list[_Workload], choice: str | None, seconds: float
     plan = plan_cores(choice or "all")
     box = read_box(plan)
     usable = {core.cpu for core in (plan.cores if choice else plan.allowed)}
-    # The last of each class, as CPU 0 takes most interrupts.
+    # Each class is timed on its last CPU, because CPU 0 takes most interrupts.
     last = {cpu.core_class: cpu.cpu for cpu in box.cpus if cpu.cpu in usable}
     cores = [Core(cpu, core_class, None, None) for core_class, cpu in sorted(last.items())]
     results: list[dict[str, Any]] = []

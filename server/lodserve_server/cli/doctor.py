@@ -29,12 +29,12 @@ def doctor(cores: str, as_json: bool) -> None:
 
     Run it where the server runs: in the same container, with the same limits.
     """
-    isa.current()  # First, for a clear error where the kernels are missing.
+    isa.current()  # This gives a clear error if the kernels are missing.
     plan = plan_cores(cores)
     box = read_box(plan)
     advice = advise(box, plan)
     if not as_json:
-        _print_box(box, plan)  # Before the test, which a broken kernel may not survive.
+        _print_box(box, plan)  # This comes first, as a broken kernel may crash the self-test.
     tested = self_test()
     if as_json:
         cpus = [core.cpu for core in plan.cores]

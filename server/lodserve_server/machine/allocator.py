@@ -12,7 +12,7 @@ def keep_large_blocks() -> None:
     trim_threshold, mmap_threshold, arena_max = -1, -3, -8
     if mallopt := getattr(_LIBC, "mallopt", None):
         mallopt(mmap_threshold, 32 * MIB)
-        # One message is held up to four times over. The gauge gives it back.
+        # A call holds up to four copies of its message. `release_free_memory` trims the heap later.
         mallopt(trim_threshold, 256 * MIB)
         # Further arenas unmap their heaps as soon as they are empty, whatever the threshold.
         mallopt(arena_max, 1)

@@ -17,7 +17,7 @@ def controller_folders(controller: str, root: Path = Path("/")) -> list[Path]:
     """
     memberships = re.findall(r"^\d+:([^:\n]*):(.+)$", read_text(root / "proc/self/cgroup"), re.M)
     groups = {name: group for names, group in memberships for name in names.split(",")}
-    hierarchy = controller if controller in groups else ""  # The v2 one has no name.
+    hierarchy = controller if controller in groups else ""  # The v2 hierarchy has no name.
     if hierarchy not in groups:
         return []
     group = PurePosixPath(groups[hierarchy])
@@ -45,8 +45,8 @@ def quota_files(root: Path = Path("/")) -> list[Path]:
 
 
 def _quota_in(folder: Path) -> float | None:
-    both, *apart = (read_text(folder / name) for name in _QUOTA_FILES)
-    words = both.split() if len(both.split()) == 2 else apart
+    v2_text, *v1_texts = (read_text(folder / name) for name in _QUOTA_FILES)
+    words = v2_text.split() if len(v2_text.split()) == 2 else v1_texts
     quota, period = map(positive_int, words)
     return quota / period if quota and period else None
 

@@ -15,7 +15,7 @@ from lodserve_server.machine.kernel_files import read_text
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 1.0
+POLL_SECONDS = 1.0
 
 
 class CoreKeeper:
@@ -24,36 +24,37 @@ class CoreKeeper:
     def __init__(self, choice: str, *, pin: bool, root: Path = Path("/")) -> None:
         self._root = root
         self._files: list[Path] = []
-        self._seen: object = None
-        self._refused: set[tuple[str, int]] = set()
+        self._last_inputs: object = None
+        self._pin_failures: set[tuple[str, int]] = set()
         self.plan = plan_cores(choice, root=root)
         self.changes = 0
-        self.pool = Pool(_seats(self.plan), pin=pin)
-        # Told of a new plan, and of masks that were overwritten under the old one.
+        self.pool = Pool(_worker_placements(self.plan), pin=pin)
+        # Listeners are called after a new plan, and after workers had to be pinned again.
         self.listeners: list[Callable[[CorePlan], None]] = []
-        self._warn_of_refusals()
+        self._warn_of_pin_failures()
 
     def close(self) -> None:
         self.pool.close()
 
     async def keep(self) -> NoReturn:
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             try:
-                self.look()
+                self.refresh()
             except Exception:
                 log.exception("cannot follow the cores")
 
-    def look(self) -> None:
+    def refresh(self) -> None:
+        """Plans again if the plan's inputs have changed, and pins the workers to the plan."""
         plan = self.plan
-        # A whole plan takes dozens of files to make, too many for an idle server.
-        if (signs := self._signs()) != self._seen:
+        # Planning reads dozens of files, so an idle server polls only the few that can change.
+        if (inputs := self._read_plan_inputs()) != self._last_inputs:
             online = self._root / "sys/devices/system/cpu/online"
             self._files = [self._root / "proc/self/cgroup", online, *quota_files(self._root)]
-            signs = self._signs()
+            inputs = self._read_plan_inputs()
             plan = plan_cores(plan.choice, root=self._root, strict=False)
-        moved = self.pool.replan(_seats(plan))
-        self._seen = signs
+        moved = self.pool.replan(_worker_placements(plan))
+        self._last_inputs = inputs
         if plan != self.plan:
             self.plan = plan
             self.changes += 1
@@ -64,22 +65,22 @@ class CoreKeeper:
             log.info("workers pinned again")
         else:
             return
-        self._warn_of_refusals()
+        self._warn_of_pin_failures()
         for listener in self.listeners:
             listener(plan)
 
-    def _signs(self) -> object:
+    def _read_plan_inputs(self) -> object:
         return os.sched_getaffinity(0), [read_text(file) for file in self._files]
 
-    def _warn_of_refusals(self) -> None:
-        refused = {(w.name, w.cpu): w.pin_error for w in self.pool.workers() if w.pin_error}
-        for (name, cpu), error in refused.items():
-            if (name, cpu) not in self._refused:
+    def _warn_of_pin_failures(self) -> None:
+        failures = {(w.name, w.cpu): w.pin_error for w in self.pool.workers() if w.pin_error}
+        for (name, cpu), error in failures.items():
+            if (name, cpu) not in self._pin_failures:
                 log.warning(
                     "%s cannot be pinned to CPU %d (%s); it serves unpinned", name, cpu, error
                 )
-        self._refused = set(refused)
+        self._pin_failures = set(failures)
 
 
-def _seats(plan: CorePlan) -> list[tuple[int, int]]:
+def _worker_placements(plan: CorePlan) -> list[tuple[int, int]]:
     return [(core.cpu, core.core_class) for core in plan.cores]

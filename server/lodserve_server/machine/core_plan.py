@@ -46,7 +46,7 @@ def plan_cores(
     named = name in _NAMED_CHOICES
     cores, reason = _by_class(name, usable) if named else _listed(choice, usable, strict)
 
-    # Rounded down: workers that overspend a quota all stall until its next period.
+    # The quota is rounded down, because workers that overspend it all stall until its next period.
     if quota is not None and len(cores) > (most := max(1, int(quota))):
         if named:
             cores = sorted(cores, key=lambda core: (core.core_class, -(core.capacity or 0)))[:most]

@@ -7,9 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lodserve_server.machine.cgroup import controller_folders
-from lodserve_server.machine.kernel_files import positive_int, read_text
+from lodserve_server.machine.kernel_files import (
+    numbered_entries,
+    positive_int,
+    read_name,
+    read_text,
+)
 
-# The limit, the use, and the key in memory.stat of the cache that is given up first: v2, then v1.
+# Each row names the limit's file, the usage's file and memory.stat's key for idle file cache.
+# The first row is for cgroup v2, and the second for v1.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -59,18 +65,20 @@ def cpu_clock_hertz(cpu: int, root: Path = Path("/")) -> int | None:
 
 
 def temperatures(root: Path = Path("/")) -> list[Temperature]:
-    """Every thermal zone that answers. One that is powered down does not, or gives -256 °C."""
-    return [
-        Temperature(zone.name, read_text(zone / "type"), int(text) / 1000)
-        for zone in sorted(root.glob("sys/class/thermal/thermal_zone*"))
-        if re.fullmatch(r"\d+|-\d{1,5}", text := read_text(zone / "temp"))
+    """Every thermal zone with a real reading. A powered-off zone gives an error or -256 °C."""
+    readings = [
+        Temperature(zone.name, read_name(zone / "type"), int(text) / 1000)
+        for zone in numbered_entries(root / "sys/class/thermal", "thermal_zone").values()
+        if re.fullmatch(r"\d{1,10}|-\d{1,5}", text := read_text(zone / "temp"))
     ]
+    # A Jetson's PMIC zone has no sensor, and always says 100 °C.
+    return [reading for reading in readings if not reading.kind.startswith("PMIC")]
 
 
 def memory(root: Path = Path("/")) -> Memory | None:
     """The lowest limit, a cgroup's or the machine's, and all that counts against that limit.
 
-    Idle file cache is left out: it fills any limit, and goes before anything is killed.
+    Idle file cache is left out: it grows to fill any limit, but the kernel frees it on demand.
     """
     found = []
     for folder in controller_folders("memory", root):
@@ -81,7 +89,7 @@ def memory(root: Path = Path("/")) -> Memory | None:
                 cache = _numbers(folder / "memory.stat").get(cache_key, 0)
                 found.append(Memory(max(used - cache, 0), limit))
     kib = _numbers(root / "proc/meminfo")
-    if "MemTotal" in kib and "MemAvailable" in kib:
+    if kib.get("MemTotal") and "MemAvailable" in kib:
         found.append(Memory((kib["MemTotal"] - kib["MemAvailable"]) << 10, kib["MemTotal"] << 10))
     return min(found, key=lambda level: (level.limit_bytes, -level.used_bytes), default=None)
 

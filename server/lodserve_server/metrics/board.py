@@ -19,7 +19,7 @@ class BoardCollector(Collector):
         self._root = root
 
     def collect(self) -> Iterator[Metric]:
-        families = [*self._throttling(), *self._clocks(), self._heat(), *self._memory()]
+        families = [*self._throttling(), *self._clocks(), self._temperatures(), *self._memory()]
         return (family for family in families if family.samples)
 
     def _throttling(self) -> Iterator[Metric]:
@@ -48,7 +48,7 @@ class BoardCollector(Collector):
                 top.add_metric([worker, str(cpu)], kilohertz * 1000)
         yield from (now, top)
 
-    def _heat(self) -> Metric:
+    def _temperatures(self) -> Metric:
         heat = GaugeMetricFamily(
             "lodserve_temperature_celsius", "Each thermal zone's heat.", labels=["zone", "type"]
         )

@@ -1,7 +1,7 @@
 """An HTTP server that stalled peers can neither block nor swell.
 
-prometheus_client's own shakes hands on its one accepting thread, starts threads without limit and
-cannot change its certificate.
+prometheus_client's server does TLS handshakes on its one accepting thread, starts threads without
+limit and cannot change its certificate.
 """
 
 import io
@@ -53,7 +53,7 @@ class HttpServer(ThreadingMixIn, WSGIServer):
 
     def get_request(self) -> tuple[socket.socket, Any]:
         connection, peer = super().get_request()
-        if self._tls:  # The first read shakes hands, on the connection's own thread.
+        if self._tls:  # The handshake happens at the first read, on the connection's thread.
             connection = self._tls().wrap_socket(
                 connection, server_side=True, do_handshake_on_connect=False
             )
@@ -71,17 +71,18 @@ class HttpServer(ThreadingMixIn, WSGIServer):
                     _hang_up(connection)
 
     def shutdown_request(self, request: Any) -> None:
-        with self._changed:  # Before it closes, as its descriptor may then be used again.
+        # The socket is forgotten before it closes, because its descriptor may then be reused.
+        with self._changed:
             self._deadlines.pop(request, None)
             self._changed.notify()
         super().shutdown_request(request)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), OSError):  # Those are the peer's doing.
+        if not isinstance(sys.exception(), OSError):  # The peer causes socket errors.
             super().handle_error(request, client_address)
 
 
 def _hang_up(connection: socket.socket) -> None:
     with suppress(OSError):
-        # SSLSocket's own would drop the encryption under the thread that is using it.
+        # SSLSocket.shutdown would remove the TLS state while another thread is using it.
         socket.socket.shutdown(connection, socket.SHUT_RDWR)

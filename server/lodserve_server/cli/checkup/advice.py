@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lodserve_server.cli.checkup.box import Box, Cpu
 from lodserve_server.machine.core_plan import CorePlan, format_cpus
 
-_HOT_CELSIUS = 80  # Where a Raspberry Pi starts to slow down; other boards follow by 85 or so.
+_HOT_CELSIUS = 80  # Where a Raspberry Pi starts to slow down; others follow by 85 or so.
 _FULL_MEMORY = 0.9
 _OFTEN_THROTTLED = 0.01
 _CAPPED_CLOCK = 0.95
@@ -64,7 +64,7 @@ def _clocks(workers: list[Cpu]) -> Iterator[tuple[str, str]]:
 
 def _conditions(box: Box) -> Iterator[tuple[str, str]]:
     if (box.celsius or 0) >= _HOT_CELSIUS:
-        yield "heat", f"At {box.celsius:.0f} °C a board slows down. Add a heat sink or a fan."
+        yield "heat", f"At {box.celsius:.0f} °C a CPU slows down. Add a heat sink or a fan."
     used, limit = box.memory_used_bytes, box.memory_limit_bytes
     if used and limit and used >= _FULL_MEMORY * limit:
         yield "memory", f"Memory is {used / limit:.0%} full. Free some, or raise the limit."

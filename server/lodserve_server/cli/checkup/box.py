@@ -10,7 +10,12 @@ from pathlib import Path
 from lodserve_kernels import isa
 from lodserve_server.machine import sensors
 from lodserve_server.machine.core_plan import CorePlan
-from lodserve_server.machine.kernel_files import positive_int, read_text
+from lodserve_server.machine.kernel_files import (
+    numbered_entries,
+    positive_int,
+    read_name,
+    read_text,
+)
 from lodserve_server.machine.topology import Core, read_cores
 
 _CPUS = "sys/devices/system/cpu"
@@ -49,8 +54,8 @@ class Box:
 def read_box(plan: CorePlan, root: Path = Path("/")) -> Box:
     supported = isa.supported()
     allowed = {core.cpu for core in plan.allowed}
-    present = {int(folder.name[3:]) for folder in (root / _CPUS).glob("cpu[0-9]*")}
-    cpuinfo = read_text(root / "proc/cpuinfo")
+    present = set(numbered_entries(root / _CPUS, "cpu"))
+    cpuinfo = read_name(root / "proc/cpuinfo")
     throttling, memory = sensors.throttling(root), sensors.memory(root)
     return Box(
         model=_model(cpuinfo, root),
@@ -74,9 +79,7 @@ def read_box(plan: CorePlan, root: Path = Path("/")) -> Box:
 
 
 def hottest(root: Path = Path("/")) -> float | None:
-    # A Jetson's PMIC zone has no sensor, and always says 100 °C.
-    zones = [zone for zone in sensors.temperatures(root) if not zone.kind.startswith("PMIC")]
-    return max((zone.celsius for zone in zones), default=None)
+    return max((zone.celsius for zone in sensors.temperatures(root)), default=None)
 
 
 def _versions() -> dict[str, str]:
@@ -91,7 +94,7 @@ def _versions() -> dict[str, str]:
 
 def _model(cpuinfo: str, root: Path) -> str | None:
     # Docker hides the device tree, but a Raspberry Pi repeats its model in cpuinfo.
-    tree = read_text(root / "sys/firmware/devicetree/base/model").rstrip("\0")
+    tree = read_name(root / "sys/firmware/devicetree/base/model")
     return tree or _field("Model", cpuinfo) or _field("model name", cpuinfo)
 
 
@@ -107,7 +110,7 @@ def _cpu(core: Core, allowed: bool, cpuinfo: str, root: Path) -> Cpu:
         allowed=allowed,
         design=part and f"{_field('CPU implementer', section)}:{part}",
         capacity=core.capacity,
-        governor=read_text(cpufreq / "scaling_governor") or None,
+        governor=read_name(cpufreq / "scaling_governor") or None,
         mhz=_in_mhz(sensors.cpu_clock_hertz(core.cpu, root), 10**6),
         limit_mhz=_in_mhz(positive_int(read_text(cpufreq / "scaling_max_freq")), 1000),
         max_mhz=_in_mhz(core.max_khz, 1000),

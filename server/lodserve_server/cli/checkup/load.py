@@ -22,7 +22,7 @@ _PROGRESS_SECONDS = 0.2
 def load(
     client: Client, case: Case, concurrency: int, seconds: float, tick: Callable[[float], None]
 ) -> dict[str, Any]:
-    """Every reply must match the first, and that the case's answer. Only right ones are timed."""
+    """Times the right replies: the first must match the case's answer, and the rest the first."""
     first = client.run(case.target, case.inputs, case.attrs)
     if case.answer and (problem := difference(first, case.answer)):
         raise InternalError(f"the server's {case.target} gave a wrong answer: {problem}")

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from lodserve_kernels.pool import Pool
 
 _FEWEST_CALLS = 5
-# Of the timed span. It lets a governor raise the clock.
+# A warm-up of this share of the timed span lets the governor raise the clock.
 _WARM_UP_SHARE = 0.2
-# A worker is deaf to Ctrl-C, so it gets the span in pieces.
+# Ctrl-C cannot interrupt a worker, so the span is split into short jobs.
 _LONGEST_JOB_SECONDS = 0.25
 
 
