@@ -11,6 +11,8 @@ from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from lodserve_server.output import write_in_background
+
 # Each kind of event may log a burst, and earns one more line every so often.
 BURST_LINES = 50
 SECONDS_PER_LINE = 10
@@ -23,7 +25,8 @@ def fields(**values: object) -> dict[str, object]:
 
 @contextmanager
 def logging_to_stderr(log_format: str, level: str) -> Iterator[None]:
-    """Enter it before gRPC is imported."""
+    """Sets up the log. Enter it before importing gRPC, which reads its verbosity only once."""
+    write_in_background(_log_dropped)
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     if level != "debug":
@@ -33,7 +36,7 @@ def logging_to_stderr(log_format: str, level: str) -> Iterator[None]:
     logging.getLogger(__package__).setLevel(level.upper())
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_lost_reply)
     logging.captureWarnings(True)
-    # A handler that fails would report it to the redirected stderr, and so to itself.
+    # A failing handler would report its error to the redirected stderr, which calls it again.
     logging.raiseExceptions = False
     # gRPC's C core writes its own format straight to the file descriptor, at any rate: by default,
     # a line for each failed handshake.
@@ -47,6 +50,12 @@ def _is_not_a_lost_reply(record: logging.LogRecord) -> bool:
     return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
+def _log_dropped(lines: int) -> None:
+    always = logging.getLogger(__name__)
+    always.setLevel(logging.WARNING)  # A gap in the log matters at every log level.
+    always.warning("log lines dropped", extra=fields(lines=lines))
+
+
 @dataclass
 class _Allowance:
     updated: float
@@ -55,7 +64,7 @@ class _Allowance:
 
 
 class FloodFilter(logging.Filter):
-    """Limits each logging statement, and each status code, apart: a flood hides only its like."""
+    """Limits the rate of each logging statement and status code, so one flood hides no other."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -101,11 +110,11 @@ class _TextFormatter(_JsonFormatter):
         event = self.event(record)
         time, level, message = (str(event.pop(key)) for key in ("time", "level", "message"))
         message = message if message.isprintable() else json.dumps(message)
-        pairs = (f"{key}={_word(str(value))}" for key, value in event.items())
+        pairs = (f"{key}={_quoted_if_needed(str(value))}" for key, value in event.items())
         return " ".join([time, level.upper(), message, *pairs])
 
 
-def _word(text: str) -> str:
+def _quoted_if_needed(text: str) -> str:
     return text if re.fullmatch(r"[\w.:/()-]+", text, re.ASCII) else json.dumps(text)
 
 
@@ -116,3 +125,7 @@ class _StrayOutput(io.StringIO):
         if text.strip():
             logging.getLogger("stderr").warning("%s", text.rstrip())
         return len(text)
+
+    def fileno(self) -> int:
+        """A step may hand sys.stderr to a subprocess."""
+        return 2

@@ -11,7 +11,7 @@ import lodserve
 from lodserve_proto.v1.inference_pb2 import RunRequest
 from lodserve_server.calls.call_log import request_id
 from lodserve_server.logs import BURST_LINES, SECONDS_PER_LINE, FloodFilter
-from support.server import LODSERVE, Server
+from support.server import LODSERVE, Server, wait_until
 
 WITH_A_BUG = """
 import sys
@@ -47,7 +47,7 @@ def test_a_failure_gets_one_line_and_a_success_none(text):
     with lodserve.Client(text.address) as client:
         client.run("softmax", {"X": [1.0]})
     fail(text, "softmax", 'a "b" code=OK')
-    (line,) = text.output().removeprefix(before).splitlines()
+    (line,) = wait_until(lambda: text.output().removeprefix(before)).splitlines()
     want = r'WARNING call failed request_id="a \"b\" code=OK" target=softmax code=INVALID_ARGUMENT'
     assert want in line
 
@@ -59,6 +59,7 @@ def test_a_flood_is_cut_short_and_hides_no_internal_error(text):
                 client.run("no\nsuch", {})
     assert BURST_LINES <= text.output().count("code=NOT_FOUND") < 2 * BURST_LINES
     call_id = re.search(r"\(request id (\w{16})\)$", fail(text, "bug"))[1]
+    wait_until(lambda: call_id in text.output())
     line = text.output().splitlines()[-1]
     assert f"ERROR call failed request_id={call_id} " in line
     assert "ZeroDivisionError" in line

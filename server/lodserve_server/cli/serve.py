@@ -10,6 +10,7 @@ from lodserve_proto.errors import LodserveError
 from lodserve_server.cli.setting_options import setting_options
 from lodserve_server.logs import logging_to_stderr
 from lodserve_server.machine.defaults import default_settings
+from lodserve_server.machine.libraries import prepare_libraries
 
 
 @click.command(params=setting_options())
@@ -18,6 +19,7 @@ def serve(**values: Any) -> None:
 
     Every flag is also a variable: --metrics-port is LODSERVE_METRICS_PORT.
     """
+    prepare_libraries()
     with logging_to_stderr(values["log_format"], values["log_level"]):
         try:
             _run(values)

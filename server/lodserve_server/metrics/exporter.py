@@ -6,10 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
+from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from lodserve_server.metrics.http import HttpServer
+from lodserve_server.output import dropped_lines
 from lodserve_server.transports.addresses import format_address, listen_error
+
+
+class _LogCollector(Collector):
+    def collect(self) -> Iterator[Metric]:
+        meaning = "Lines that standard error or standard output could not take."
+        yield CounterMetricFamily("lodserve_log_lines_dropped", meaning, dropped_lines())
 
 
 @contextmanager
@@ -19,7 +27,7 @@ def export_metrics(
     """Serves on threads of its own, so that scrapes never wait for calls. Yields the URL."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    for collector in collectors:
+    for collector in (*collectors, _LogCollector()):
         registry.register(collector)
     try:
         server = HttpServer(host, port, tls)
