@@ -131,14 +131,14 @@ def test_the_plan_follows_the_mask_down_and_up(server, client):
             if len(cpus) == 1:
                 assert server.metric("lodserve_core_plan_info", cpus=str(cpus[0])) == 1
     assert server.metric("lodserve_core_plan_changes_total") == changes + 4
-    assert f"core plan changed workers=1 cpus={SECOND} " in server.output()
+    wait_until(lambda: f"core plan changed workers=1 cpus={SECOND} " in server.output())
 
 
 def test_overwritten_masks_are_restored_under_the_same_plan(server, client):
     changes = server.metric("lodserve_core_plan_changes_total")
     set_every_mask(server, CPUS)
     wait_for_workers(server, client, *CPUS)
-    assert "workers pinned again" in server.output()
+    wait_until(lambda: "workers pinned again" in server.output())
     assert server.metric("lodserve_core_plan_changes_total") == changes
 
 
