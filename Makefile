@@ -28,7 +28,7 @@ test-sanitize: build $(VENV)/.group-test ## Test the kernels under AddressSaniti
 test-threads: ## Stress the pool under ThreadSanitizer; ARGS are the seconds and a seed
 	.ci/$@ $(ARGS)
 
-check-proto: build/generator/.ready ## Lint the protocol and check its generated code
+check-proto: build/generator/.ready ## Lint the protocol, compare it with the releases, and check its generated code
 	VENV=$(VENV) .ci/$@
 
 check-install: $(VENV)/.group-build ## Install in every supported way, outside the checkout
@@ -61,6 +61,10 @@ check-models: build $(VENV)/.group-test $(VENV)/.group-test-models ## Fetch the 
 
 .PHONY: check-interop
 check-interop: build ## Call the server with other people's clients
+	VENV=$(VENV) .ci/$@ $(ARGS)
+
+.PHONY: check-lowest
+check-lowest: build ## Serve calls on the lowest versions that pyproject.toml allows
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
 .PHONY: check-image

@@ -90,6 +90,16 @@ make_environment() {
   echo "$2" >"$(echo "$1"/lib/python*/site-packages)/shared.pth"
 }
 
+# make_lodserve_environment FOLDER PACKAGES: the same, with lodserve, whose needs they must meet.
+make_lodserve_environment() {
+  make_environment "$@"
+  # It borrows the editable install, with its compiled module, rather than compile again.
+  local installed
+  installed=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+  ln -s "$installed"/*lodserve* "$1"/lib/python*/site-packages
+  pip --python "$1/bin/python" check
+}
+
 # build_wheel FOLDER PIP_FLAGS...: an incremental build that leaves one wheel in FOLDER/dist.
 build_wheel() {
   rm -rf "$1/dist"

@@ -31,8 +31,9 @@ def workloads():
     """The folder of real model outputs and photos."""
     folder = os.environ.get("LODSERVE_TEST_DATA")
     if not folder:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("LODSERVE_TEST_DATA does not name a folder of workloads")
+        pytest.skip("LODSERVE_TEST_DATA does not name a folder of workloads")
+    if not Path(folder).is_dir():
+        pytest.fail(f"LODSERVE_TEST_DATA is {folder}, which is not a folder")
     return Path(folder)
 
 

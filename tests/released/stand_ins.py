@@ -34,7 +34,7 @@ def _image(height, width):
 
 
 def _cells(name, height, width):
-    """Nodes that give [N, cells, 3]: the mean colour of each cell. They read the constant `flat`."""
+    """Nodes that give [N, cells, 3], each cell's mean colour. They read the constant `flat`."""
     window = {"kernel_shape": [height, width], "strides": [height, width], "ceil_mode": 1}
     return [
         ("AveragePool", ["x"], f"{name}_grid", window),
