@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import ClassVar
 
 from lodserve_kernels.limits import IN_PROCESS, Limits
 from lodserve_kernels.plan import Plan
@@ -15,8 +14,6 @@ DECLARED: dict[str, "Operator"] = {}
 
 
 class Operator:
-    kind: ClassVar[str] = "operator"
-
     def __init__(self, signature: Signature, planner: Callable[..., Plan]) -> None:
         self.signature = signature
         self.planner = planner

@@ -3,18 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from lodserve_kernels import isa
 from lodserve_kernels.limits import UNLIMITED, Limits
-from lodserve_kernels.signature import Signature
-from lodserve_proto.attributes import Attribute
 from lodserve_proto.dtypes import NUMPY_DTYPES, Array, dtype_name
 from lodserve_proto.errors import TooLargeError
 from lodserve_proto.lod import Lod
-from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
+from lodserve_proto.tensor import Tensor, trusted_tensor
 from lodserve_proto.wording import byte_size
 
 # Known by its identity, so that no caller's int can pass for it. As it is, it allows anything.
@@ -104,16 +101,3 @@ class Plan:
         else:
             self.work(*buffers, *self.args)
         return self.results(buffers)
-
-
-class Target(Protocol):
-    """Anything that a request can name."""
-
-    @property
-    def kind(self) -> str: ...
-
-    @property
-    def signature(self) -> Signature: ...
-
-    def plan(self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits) -> Plan:
-        """Checks a request and its limits. It allocates nothing large and computes nothing."""

@@ -18,9 +18,30 @@ class Pool:
         isa.current()
         self._native = _native.Pool(cores, pin)
         self.size = len(cores)
-        self._waiting: dict[Job, asyncio.Future[None]] = {}
+        self._callbacks: dict[Job, Callable[[], None]] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._native.finished_fd(), self._collect)
+
+    def start(
+        self,
+        work: str | Callable[..., object],
+        args: tuple[object, ...],
+        timeout: float | None,
+        target: str,
+        finished: Callable[[], None],
+    ) -> Job:
+        """Starts a kernel, given by name, or a callable. `finished` is called however it ends."""
+        job = Job(work, args, timeout, target)
+        self._callbacks[job] = finished  # This can run out of memory, so it precedes the job.
+        try:
+            self._native.submit(job)
+        except BaseException:
+            del self._callbacks[job]
+            raise
+        return job
+
+    def cancel(self, job: Job) -> None:
+        self._native.cancel(job)
 
     async def run(
         self,
@@ -29,19 +50,13 @@ class Pool:
         timeout: float | None,
         target: str = "",
     ) -> Job:
-        """Runs a kernel, given by name, or a callable. Cancelling the wait cancels the job."""
-        job = Job(work, args, timeout, target)
-        # Before the job is under way, as this can run out of memory.
-        finished = self._waiting[job] = self._loop.create_future()
+        """Starts a job and waits for it. Cancelling the wait cancels the job."""
+        finished = asyncio.Event()
+        job = self.start(work, args, timeout, target, finished.set)
         try:
-            self._native.submit(job)
-        except BaseException:
-            del self._waiting[job]
-            raise
-        try:
-            await finished
+            await finished.wait()
         except asyncio.CancelledError:
-            self._native.cancel(job)
+            self.cancel(job)
             raise
         job.raise_if_failed()
         return job
@@ -67,6 +82,4 @@ class Pool:
 
     def _collect(self) -> None:
         while job := self._native.collect():
-            finished = self._waiting.pop(job)
-            if not finished.done():
-                finished.set_result(None)
+            self._callbacks.pop(job)()

@@ -32,7 +32,7 @@ from support.crowded import field, infer_tensor, run_request, run_tensor
 SETTINGS = Settings()
 FULL = SETTINGS.max_message_size - 1024
 CATALOG = Catalog()
-SHARED = RegionAccess(Regions(SETTINGS), str)
+SHARED = RegionAccess(Regions(SETTINGS), "")
 NMS = {"score_threshold": 0.01, "nms_top_k": 1000, "keep_top_k": 100, "background_label": -1}
 NO_TOP_K = NMS | {"nms_top_k": -1, "keep_top_k": -1}
 

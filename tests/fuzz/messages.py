@@ -96,7 +96,7 @@ def oip_requests():
 
 
 def _access():
-    return RegionAccess(REGIONS, lambda: "unix:")
+    return RegionAccess(REGIONS, "unix:")
 
 
 def run_exchange(message):

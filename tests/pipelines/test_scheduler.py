@@ -2,22 +2,19 @@
 
 import asyncio
 import gc
-import os
 import threading
 import weakref
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lodserve import Tensor
-from lodserve_kernels.pool import Pool
 from lodserve_proto.tensor import as_tensors
-from lodserve_server.calls.catalog import Catalog
-from lodserve_server.calls.scheduler import Scheduler
 from lodserve_server.calls.stats import CallStats
 from lodserve_server.calls.watcher import Watcher
+from lodserve_server.context import CallContext
+from support.backend import backend
 from support.pipelines import RESOURCES, write_pipeline
 from support.server import PATIENCE_SECONDS
 
@@ -29,26 +26,34 @@ outputs.Out = "f"
 
 
 class Rig:
-    def __init__(self, root, pool):
-        self.catalog = Catalog()
-        self.scheduler = Scheduler(pool, CallStats())
+    def __init__(self, root, server):
+        self.catalog, self.scheduler = server.catalog, server.scheduler
         self.watcher = Watcher(root, RESOURCES, self.catalog)
+        self._stats = CallStats()
 
-    async def call(self, inputs, **attrs):
-        call = self.catalog.find("mine").plan(as_tensors(inputs), attrs).work
-        await self.scheduler.run(call)
-        return call.outputs["Out"].data.tolist()
+    async def call(self, inputs, name="mine", context=None, **attrs):
+        target = self.catalog.find(name)
+        plan = target.plan(as_tensors(inputs), attrs)
+        task = target.task_type(plan.work, (), context or CallContext(), self._stats.of(name))
+        self.scheduler.submit(task)
+        try:
+            await task.done
+        except asyncio.CancelledError:
+            self.scheduler.cancel(task)
+            raise
+        task.raise_if_failed()
+        return plan.results(())["Out"].data.tolist()
 
     def globals(self):
-        return self.catalog.find("mine").steps["f"]._function.__globals__
+        return self.catalog.find("mine").plan.__self__.steps["f"]._function.__globals__
 
 
 def play(root, scenario):
     """With one worker, and no collector to hide a reference cycle."""
 
     async def main():
-        with closing(Pool([(min(os.sched_getaffinity(0)), 0)], pin=False)) as pool:
-            rig = Rig(root, pool)
+        with backend() as server:
+            rig = Rig(root, server)
             await rig.watcher.load_all()
             async with asyncio.timeout(PATIENCE_SECONDS / 6):
                 await scenario(rig)
@@ -92,6 +97,22 @@ def test_an_abandoned_step_keeps_its_core_and_then_frees_its_request(tmp_path):
         release.set()
         assert (waiting, await second) == (1, [0])
         await until(lambda: held[0]() is None)
+
+    play(tmp_path, scenario)
+
+
+def test_a_batch_takes_turns_among_callers_and_times_each_call(tmp_path):
+    steps = "seen = []\ndef f(x):\n    seen.append(x.data.tolist())\n    return x"
+    batching = "batching = { max_size = 4, max_wait_ms = 0 }"
+    write_pipeline(tmp_path / "mine", batching + CALLS_F, steps_py=steps)
+
+    async def scenario(rig):
+        seen, late = rig.globals()["seen"], CallContext("late")
+        seen.clear()
+        calls = [rig.call({"X": [1]}, context=CallContext("bulk")) for _ in range(16)]
+        await asyncio.gather(*calls, rig.call({"X": [2]}, context=late))
+        assert seen[:2] == [[1, 1, 1, 1], [2, 1, 1, 1]]
+        assert 0 < late.step_seconds["f"] < late.compute_seconds
 
     play(tmp_path, scenario)
 

@@ -1,7 +1,6 @@
-"""Shedding: by bytes in flight, by the wait that a call would have, and while stopping."""
+"""A real server's refusals: for the bytes in flight, and while it is stopping."""
 
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -12,7 +11,6 @@ import lodserve
 from lodserve import Client
 from lodserve._messages import encode_request
 from lodserve_server.machine.defaults import defaults_for
-from lodserve_server.overload.admission import Admission
 from lodserve_server.settings import Settings
 from support.raw import RUN, RawConnection
 from support.server import Server, wait_until
@@ -43,19 +41,6 @@ def test_bytes_in_flight_tell_too_large_from_busy():
         results = list(client.stream("softmax", [floats(MIB // 2)] * 40))
         assert [result["Out"].data.size for result in results] == [MIB // 8] * 40
         wait_until(lambda: server.metric("lodserve_in_flight_bytes") == 0)
-
-
-def test_a_call_that_would_wait_past_its_deadline_is_refused():
-    admission = Admission(SimpleNamespace(size=2), Settings())
-    line = admission.lines["slow"]
-    for _ in range(100):
-        line.learn(compute_seconds=0.2, seconds=1, backlog=2)
-    for timeout in (0.01, 0.01, 0.7, 0.7):
-        admission.enter(line, timeout)
-    with pytest.raises(lodserve.OverloadedError, match=r"behind 4 others.*0\.4 s of the 0\.7 s"):
-        admission.enter(line, timeout=0.7)
-    assert admission.enter(line, timeout=None) == pytest.approx(0.8, abs=1e-3)
-    admission.enter(admission.lines["other"], timeout=0.01)
 
 
 def test_a_stopping_server_reports_so_and_refuses_new_calls_until_it_is_drained():

@@ -19,7 +19,7 @@ from support.pipelines import load
 from support.planning import count_plans
 
 SETTINGS = Settings()
-SHARED = RegionAccess(Regions(SETTINGS), str)
+SHARED = RegionAccess(Regions(SETTINGS), "")
 
 
 def run_exchange(name, inputs, attrs):

@@ -269,12 +269,12 @@ def test_only_local_peers_may_use_a_region(file):
     regions.register("r", file.name, 0, 8)
     span = Span("r", 4, 4)
     for peer in ("unix:", "ipv4:127.0.0.1:9", "ipv6:%5B::1%5D:9", "ipv6:[::ffff:127.0.0.1]:9"):
-        assert RegionAccess(regions, peer.__str__).read(span) == VALUES[1].tobytes()
+        assert RegionAccess(regions, peer).read(span) == VALUES[1].tobytes()
     for peer in ("ipv4:192.0.2.1:9", "ipv6:%5Bfe80::1%25eth0%5D:9", "vsock:3:9", "unknown"):
         with pytest.raises(lodserve.UnauthenticatedError, match="loopback"):
-            RegionAccess(regions, peer.__str__).read(span)
+            RegionAccess(regions, peer).read(span)
         with pytest.raises(lodserve.UnauthenticatedError):
-            RegionAccess(regions, peer.__str__).write(span, bytes(4))
+            RegionAccess(regions, peer).write(span, bytes(4))
     regions.unregister("")
 
 

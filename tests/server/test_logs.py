@@ -9,7 +9,7 @@ import pytest
 
 import lodserve
 from lodserve_proto.v1.inference_pb2 import RunRequest
-from lodserve_server.calls.call_log import request_id
+from lodserve_server.context import CallContext
 from lodserve_server.logs import BURST_LINES, SECONDS_PER_LINE, FloodFilter
 from support.server import LODSERVE, Server, wait_until
 
@@ -75,7 +75,8 @@ def test_after_a_flood_the_next_line_counts_what_was_left_out():
 
 
 def test_a_callers_id_is_cut_and_escaped():
-    assert request_id(lambda: [("x-request-id", "a\n\x1b" + "b" * 99)]) == r"a\n\x1b" + "b" * 57
+    call = CallContext(metadata=lambda: [("x-request-id", "a\n\x1b" + "b" * 99)])
+    assert call.id == r"a\n\x1b" + "b" * 57
 
 
 def test_with_json_every_line_is_json():

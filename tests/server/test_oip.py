@@ -103,7 +103,7 @@ def test_repeated_requests_get_their_own_answers(server, rows):
 def test_data_is_read_and_written_in_place_and_the_call_is_learned(kind):
     catalog = Catalog()
     repeats = Repeats(catalog)
-    shared = RegionAccess(Regions(Settings()), str)
+    shared = RegionAccess(Regions(Settings()), "")
     message = request("softmax", {"X": np.ones((5000, 8), np.float32)}).SerializeToString()
     for _ in range(2):
         exchange = kind(message, catalog, Limits(), shared)

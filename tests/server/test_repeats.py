@@ -1,8 +1,6 @@
 """A call with the header of an earlier one skips the check, and must inherit nothing else."""
 
 import asyncio
-import os
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,12 +9,9 @@ import lodserve
 from lodserve import Tensor
 from lodserve._messages import decode_reply, encode_request
 from lodserve_kernels import run
-from lodserve_kernels.pool import Pool
-from lodserve_server.calls.catalog import Catalog
 from lodserve_server.calls.regions import RegionAccess
-from lodserve_server.calls.request_path import RequestPath
-from lodserve_server.settings import Settings
 from lodserve_server.transports.grpc.v1.run_exchange import RunExchange
+from support.backend import Link, backend
 from support.golden import assert_same
 
 RANDOM = np.random.default_rng(0)
@@ -60,12 +55,11 @@ def test_a_repeated_call_is_not_decoded():
             return super().decode()
 
     async def main():
-        with closing(Pool([(min(os.sched_getaffinity(0)), 0)], pin=False)) as pool:
-            path = RequestPath(Settings(), Catalog(), pool)
+        with backend() as server:
             for size in range(10):
                 request = encode_request("softmax", {"X": np.float32([size, 0])}, None, None)
-                exchange = Watched(request, path.settings.limits, RegionAccess(path.regions, str))
-                reply = await path.serve(exchange, None, tuple)
+                exchange = Watched(request, server.settings.limits, RegionAccess(None, ""))
+                reply = await server.path.answer(Link(request), lambda *_, made=exchange: made)
                 assert decode_reply(reply)["Out"].data[1] == pytest.approx(1 / (1 + np.exp(size)))
 
     asyncio.run(main())

@@ -1,11 +1,36 @@
 """Every target that the server can run, by name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from lodserve_kernels.plan import Target
+from lodserve_kernels.limits import Limits
+from lodserve_kernels.plan import Plan
 from lodserve_kernels.registry import BY_ANY_NAME
+from lodserve_kernels.signature import Signature
+from lodserve_proto.attributes import Attribute
 from lodserve_proto.errors import NotFoundError, UnavailableError
+from lodserve_proto.tensor import Tensors
 from lodserve_proto.wording import unknown_name
+from lodserve_server.calls.pipeline_tasks import PipelineTask
+from lodserve_server.calls.tasks import Task
+from lodserve_server.pipelines.pipeline import Pipeline
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """Anything that a request can name. The request path treats every kind alike."""
+
+    kind: str
+    signature: Signature
+    # Checks a request. It allocates nothing large and computes nothing.
+    plan: Callable[[Tensors, dict[str, Attribute], Limits], Plan]
+    task_type: type[Task]
+
+
+_OPERATORS = {
+    name: Target("operator", operator.signature, operator.plan, Task)
+    for name, operator in BY_ANY_NAME.items()
+}
 
 
 class Catalog:
@@ -13,7 +38,7 @@ class Catalog:
 
     def __init__(self) -> None:
         self._pipelines: dict[str, Target | None] = {}  # None for one that has never loaded.
-        self._targets: dict[str, Target | None] = dict(BY_ANY_NAME)
+        self._targets: dict[str, Target | None] = dict(_OPERATORS)
         self.hidden: set[str] = set()  # Operators that lost one of their names to a pipeline.
 
     def find(self, name: str) -> Target:
@@ -30,8 +55,9 @@ class Catalog:
         by_name = sorted(self._targets.items())
         return (target for name, target in by_name if target and name == target.signature.name)
 
-    def install(self, pipeline: Target) -> None:
-        self._replace(self._pipelines | {pipeline.signature.name: pipeline})
+    def install(self, pipeline: Pipeline) -> None:
+        target = Target("pipeline", pipeline.signature, pipeline.plan, PipelineTask)
+        self._replace(self._pipelines | {pipeline.signature.name: target})
 
     def mark_broken(self, name: str) -> None:
         self._replace(self._pipelines | {name: None})
@@ -40,7 +66,7 @@ class Catalog:
         self._replace({key: value for key, value in self._pipelines.items() if key != name})
 
     def _replace(self, pipelines: dict[str, Target | None]) -> None:
-        # New dicts, as the metrics thread may be reading the old ones. Pipelines are listed first.
+        # The metrics thread may be reading the old dicts. Pipelines come first, and win.
         self._pipelines = pipelines
-        self._targets = {**pipelines, **BY_ANY_NAME, **pipelines}
+        self._targets = {**pipelines, **_OPERATORS, **pipelines}
         self.hidden = {BY_ANY_NAME[n].signature.name for n in pipelines if n in BY_ANY_NAME}

@@ -7,14 +7,16 @@ from typing import TypeVar
 import numpy as np
 
 from lodserve_kernels.limits import Limits
-from lodserve_kernels.plan import Target
 from lodserve_proto.errors import InvalidArgumentError
+from lodserve_server.calls.catalog import Target
 from lodserve_server.calls.exchange import Exchange
 
 _Value = TypeVar("_Value")
 
 
 class Preparation:
+    """A request that has been decoded and planned, with the buffers that its work will fill."""
+
     def __init__(self, target: Target, exchange: Exchange, limits: Limits) -> None:
         self.target = target
         self.exchange = exchange
@@ -33,7 +35,7 @@ class Preparation:
         self.args = (*self._buffers, *plan.args)
 
     def nbytes(self) -> int:
-        """Inputs outweigh their message if they came as value lists, or in shared memory."""
+        """What the call holds. Inputs from value lists or shared memory outweigh their message."""
         inputs = 0
         for given in self.inputs.values():
             for tensor in given if isinstance(given, list) else (given,):
@@ -47,7 +49,7 @@ class Preparation:
         return max(inputs, len(self.exchange.message)) + outputs + self.plan.scratch
 
     def encode(self) -> None:
-        """Once the job has run."""
+        """Writes the outputs into the reply once the work is done, unless they lie there."""
         if not self._reply_is_laid_out:
             self.exchange.encode(_select(self.plan.results(self._buffers), self._wanted))
 

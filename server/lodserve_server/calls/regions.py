@@ -10,7 +10,6 @@ import fcntl
 import ipaddress
 import os
 import stat
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -163,7 +162,7 @@ class RegionAccess:
 
     __slots__ = ("_peer", "_read", "_regions", "_written", "used")
 
-    def __init__(self, regions: Regions, peer: Callable[[], str]) -> None:
+    def __init__(self, regions: Regions, peer: str) -> None:
         self._regions = regions
         self._peer = peer
         self._read = self._written = 0
@@ -171,7 +170,7 @@ class RegionAccess:
 
     def check(self, span: Span) -> tuple[int, int]:
         if not self.used:
-            self._regions.check_peer(self._peer())
+            self._regions.check_peer(self._peer)
             self.used = True
         return self._regions.locate(span)
 

@@ -12,9 +12,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lodserve_kernels.plan import Target
 from lodserve_kernels.template import BoundPlan
-from lodserve_server.calls.catalog import Catalog
+from lodserve_server.calls.catalog import Catalog, Target
 from lodserve_server.calls.exchange import Exchange
 from lodserve_server.calls.preparation import Preparation
 from lodserve_server.calls.reply import Layout, Reply

@@ -1,116 +1,165 @@
-"""The one way a request goes: decode, admit, check, run on a worker, encode."""
+"""The one way a request goes: admit, decode, check, run on a worker, encode."""
 
 import asyncio
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 from time import perf_counter
 
-from lodserve_kernels.pool import Pool
+from lodserve_kernels.limits import Limits
 from lodserve_proto import errors
 from lodserve_proto.codec import Timings
-from lodserve_server.calls.call_log import Metadata, log, log_failure, log_success, request_id
+from lodserve_server.calls.call_log import log, log_failure, log_success
 from lodserve_server.calls.catalog import Catalog
 from lodserve_server.calls.exchange import Exchange
 from lodserve_server.calls.preparation import Preparation
-from lodserve_server.calls.regions import Regions
 from lodserve_server.calls.repeats import Repeats
 from lodserve_server.calls.scheduler import Scheduler
 from lodserve_server.calls.stats import CallStats, TargetStats
-from lodserve_server.overload.admission import Admission
-from lodserve_server.pipelines.pipeline import PipelineCall
-from lodserve_server.settings import Settings
+from lodserve_server.calls.tasks import Task
+from lodserve_server.context import CallContext
+from lodserve_server.overload.gate import Gate, Ticket
+from lodserve_server.overload.link import Link
 
-# A client's timer fires a little before ours, and reaches us as a cancellation.
+# A client's timer fires a little before the server's, and arrives as a cancellation.
 _DEADLINE_SLACK_SECONDS = 0.02
 
 
+@dataclass(slots=True)
+class Request:
+    """A call or a frame between `start` and `finish`."""
+
+    exchange: Exchange
+    task: Task
+    preparation: Preparation | None  # None for a repeat of an earlier request.
+    started: float
+    checked: float
+
+
 class RequestPath:
-    def __init__(self, settings: Settings, catalog: Catalog, pool: Pool) -> None:
-        self.settings = settings
-        self.catalog = catalog
-        self.pool = pool
-        self.admission = Admission(pool, settings)
-        self.stats = CallStats()
-        self.regions = Regions(settings)
+    """Every request that enters is counted and logged once, however it ends.
+
+    A unary call takes `answer`. A stream calls `start` for each frame, and then `finish`, `abandon`
+    or `withdraw`. They raise only errors that the caller may see.
+    """
+
+    def __init__(
+        self, catalog: Catalog, gate: Gate, scheduler: Scheduler, stats: CallStats, limits: Limits
+    ) -> None:
+        self._catalog = catalog
+        self._gate = gate
+        self._scheduler = scheduler
+        self._stats = stats
+        self._limits = limits
         self._repeats = Repeats(catalog)
-        self.scheduler = Scheduler(pool, self.stats)
         self._logs_successes = log.isEnabledFor(logging.DEBUG)
 
-    async def serve(self, exchange: Exchange, timeout: float | None, metadata: Metadata) -> bytes:
-        """Returns the reply or raises a LodserveError, and counts and logs the call either way."""
-        started = perf_counter()
-        deadline = None if timeout is None else started + timeout
-        self.stats.received_bytes += len(exchange.message)
-        stats, admission = self.stats.unknown, self.admission
+    async def answer(self, link: Link, exchange_for: Callable[[bytes, str], Exchange]) -> bytes:
+        """Returns the reply to a unary call. `exchange_for` gets the message and the peer."""
+        call, unknown = link.call, self._stats.unknown
+        try:
+            ticket = self._gate.enter_call(link)
+        except errors.LodserveError as refusal:
+            unknown.requests[refusal.code] += 1  # The gate logs these, in bulk.
+            raise
+        with ticket:
+            try:
+                message = await ticket.receive()
+            except asyncio.CancelledError:
+                unknown.requests[abandonment(call).code] += 1
+                raise
+            except Exception as cause:
+                raise self._record_failure(cause, unknown, call) from None
+            request = self.start(exchange_for(message, link.peer), ticket)
+            try:
+                await request.task.done
+            except asyncio.CancelledError:
+                self.abandon(request, abandonment(call))
+                raise
+            return ticket.reply_with(self.finish(request))
+
+    def start(self, exchange: Exchange, ticket: Ticket) -> Request:
+        """Admits, decodes and checks a request, and gives its work to the scheduler."""
+        started, call, stats = perf_counter(), ticket.call, self._stats.unknown
+        self._stats.received_bytes += len(exchange.message)
         try:
             repeat = self._repeats.find(exchange)
-            target = repeat.target if repeat else self.catalog.find(exchange.target_name())
-            stats = self.stats.of(target.signature.name)
-            line, reserved = admission.lines[stats.name], 0
-            backlog = admission.enter(line, timeout)
-            try:
-                if repeat:
-                    reserved = admission.reserve(len(exchange.message) + repeat.layout.size)
-                    call, checked = None, perf_counter()
-                    work, args = repeat.work, repeat.bind(exchange)
-                else:
-                    call = Preparation(target, exchange, self.settings.limits)
-                    reserved = admission.reserve(call.nbytes())  # Its buffers are untouched so far.
-                    work, args, checked = call.plan.work, call.args, call.checked_at
-                submitted = perf_counter()
-                job = await (
-                    self.scheduler.run(work)
-                    if isinstance(work, PipelineCall)
-                    else self.pool.run(work, args, deadline and deadline - submitted, stats.name)
-                )
-                resumed = perf_counter()
-                if call:
-                    call.encode()
-                    self._repeats.learn(call)
-            finally:
-                admission.leave(line, reserved)
-            finished = perf_counter()
-            encoding = (submitted - checked) + (finished - resumed)
-            timings = Timings(checked - started, job.queue_seconds, job.compute_seconds, encoding)
-            reply = exchange.seal(timings)
-        except asyncio.CancelledError:
-            remaining = None if deadline is None else deadline - perf_counter()
-            self._record_failure(abandonment(remaining), stats, metadata)
-            raise
+            target = repeat.target if repeat else self._catalog.find(exchange.target_name())
+            stats = self._stats.of(target.signature.name)
+            has_deadline = call.deadline is not None
+            ticket.admit(self._scheduler.expected_wait(stats.name, call) if has_deadline else 0)
+            if repeat:
+                ticket.reserve(len(exchange.message) + repeat.layout.size)
+                preparation, checked = None, perf_counter()
+                work, args = repeat.work, repeat.bind(exchange)
+            else:
+                preparation = Preparation(target, exchange, self._limits)
+                ticket.reserve(preparation.nbytes())  # Its buffers are untouched so far.
+                checked = preparation.checked_at
+                work, args = preparation.plan.work, preparation.args
+            task = target.task_type(work, args, call, stats)
+            self._scheduler.submit(task)
         except Exception as cause:
             # In a variable, the error would form a cycle with this frame and keep the request.
-            raise self._record_failure(cause, stats, metadata) from None
+            raise self._record_failure(cause, stats, call) from None
+        return Request(exchange, task, preparation, started, checked)
 
-        line.learn(job.compute_seconds, finished - started, backlog)
-        stats.record_success(finished - started, timings)
-        self.stats.sent_bytes += len(reply)
+    def finish(self, request: Request) -> bytes:
+        """Returns the reply of a request whose task is done."""
+        task, resumed = request.task, perf_counter()
+        call, stats = task.call, task.stats
+        try:
+            task.raise_if_failed()
+            if preparation := request.preparation:
+                preparation.encode()
+                self._repeats.learn(preparation)
+            finished = perf_counter()
+            timings = Timings(
+                request.checked - request.started,
+                call.queue_seconds,
+                call.compute_seconds,
+                (task.submitted - request.checked) + (finished - resumed),
+            )
+            reply = request.exchange.seal(timings)
+        except Exception as cause:
+            raise self._record_failure(cause, stats, call) from None
+        stats.record_success(finished - request.started, timings)
+        self._stats.sent_bytes += len(reply)
         if self._logs_successes:
-            log_success(metadata, stats.name, timings)
+            log_success(call, stats.name, timings)
         return reply
 
-    def count_unread(self, code: str) -> None:
-        """For a call that ended before its message, and so its target, was known."""
-        self.stats.unknown.requests[code] += 1
+    def abandon(self, request: Request, why: errors.LodserveError) -> None:
+        """Stops the work of a request whose answer is of no more use."""
+        self._scheduler.cancel(request.task)
+        self._record_failure(why, request.task.stats, request.task.call)
 
-    def record_unread(self, error: errors.LodserveError, metadata: Metadata) -> None:
-        """Also logs it."""
-        self._record_failure(error, self.stats.unknown, metadata)
+    def withdraw(self, request: Request) -> bool:
+        """Takes back a request without counting it, unless its work has begun."""
+        if is_waiting := self._scheduler.is_waiting(request.task):
+            self._scheduler.cancel(request.task)
+        return is_waiting
 
-    def queue_depth(self) -> int:
-        return self.pool.queue_depth() + self.scheduler.queue_depth()
+    def count_dropped(self, exchange: Exchange, frames: int) -> None:
+        """Counts frames that were dropped for a newer one, under the target of `exchange`."""
+        try:
+            stats = self._stats.of(self._catalog.find(exchange.target_name()).signature.name)
+        except errors.LodserveError:
+            stats = self._stats.unknown
+        stats.dropped_frames += frames
 
     def _record_failure(
-        self, cause: Exception, stats: TargetStats, metadata: Metadata
+        self, cause: Exception, stats: TargetStats, call: CallContext
     ) -> errors.LodserveError:
-        call_id = request_id(metadata)
-        error = _public_error(cause, call_id)
+        error = _public_error(cause, call.id)
         stats.requests[error.code] += 1
-        log_failure(call_id, stats.name, error, cause)
-        return error if stats is self.stats.unknown else error.within(stats.name)
+        log_failure(call, stats.name, error, cause)
+        return error if stats is self._stats.unknown else error.within(stats.name)
 
 
-def abandonment(seconds_remaining: float | None) -> errors.LodserveError:
-    """Why gRPC cancelled a handler, which it does not say itself."""
-    if seconds_remaining is not None and seconds_remaining < _DEADLINE_SLACK_SECONDS:
+def abandonment(call: CallContext) -> errors.LodserveError:
+    """Why a transport cancelled a call's handler, which gRPC does not say itself."""
+    if (left := call.time_left()) is not None and left < _DEADLINE_SLACK_SECONDS:
         return errors.DeadlineExceededError("the deadline passed")
     return errors.CancelledError("the caller went away, or the server stopped")
 

@@ -1,207 +1,237 @@
-"""Decides when a pipeline's call goes to the pool, and with which others.
+"""Decides which call runs next, and with which others.
 
-Calls wait here rather than in the pool's queue, so an operator's call never waits for more than the
-pipelines that are already running.
+Every task waits here, and the pool gets a job only when a worker is free for it. So the order can
+still change, a waiting frame can still be dropped, and a batch can still grow.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Hashable
-from contextlib import asynccontextmanager, suppress
+from collections import defaultdict
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
+from lodserve_kernels._native import Job as NativeJob
 from lodserve_kernels.pool import Pool
-from lodserve_proto.tensor import Tensor
-from lodserve_server.calls.stats import CallStats
-from lodserve_server.pipelines import batches
-from lodserve_server.pipelines.pipeline import Pipeline, PipelineCall
-from lodserve_server.pipelines.step import Run
+from lodserve_server.calls.fair_queue import FairQueue
+from lodserve_server.calls.tasks import BatchRule, Cores, Job, Task
+from lodserve_server.context import CallContext
 
-_STOP_POLL_SECONDS = 0.002
+_NEWEST_WEIGHT = 0.1
+# A job is overdue once it has run for this time, and for this many times its expected time. It
+# then keeps only its own worker, so that a hung step cannot hold up the other cores.
+_OVERDUE_SECONDS, _OVERDUE_FACTOR = 1.0, 4
+_RECHECK_SECONDS = 0.1
 
 
 @dataclass(slots=True)
-class Spent:
-    queue_seconds: float
-    compute_seconds: float
+class _TargetLoad:
+    tasks: int = 0  # Waiting or running.
+    seconds: float = 1e-4  # A running mean of the worker time that one call takes.
+
+
+@dataclass(slots=True)
+class _Gathering:
+    """The waiting tasks of one batch rule. They may start once they fill a batch, or are due."""
+
+    timer: asyncio.TimerHandle
+    tasks: int = 0
+    items: int = 0
+    is_due: bool = False
+
+
+@dataclass(slots=True)
+class _Running:
+    native: NativeJob
+    first: Task
+    settlements: list[Callable[[float], None]]  # One for each task that the job began with.
+    tasks: list[Task]
+    started: float
+    expected_seconds: float
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, stats: CallStats) -> None:
-        self._pool = pool
-        self._stats = stats
-        self._cores = _CoreBudget(pool)
-        self._open: dict[Hashable, _Batch] = {}
-        self._waiting: set[_Batch] = set()
-
-    def queue_depth(self) -> int:
-        return sum(len(batch.calls) for batch in list(self._waiting))
-
-    def follow_pool(self) -> None:
-        """Call it once the pool's size has changed."""
-        self._cores.hand_out()
-
-    async def run(self, call: PipelineCall) -> Spent:
-        """Fills in the call's outputs. Work stops once every call of its batch is cancelled."""
-        arrived = perf_counter()
-        batch = self._join(call)
-        try:
-            await asyncio.shield(batch.task)
-        except asyncio.CancelledError:
-            batch.leave(call)
-            raise
-        if call in batch.errors:
-            raise batch.errors.pop(call)
-        return Spent(batch.started - arrived, batch.finished - batch.started)
-
-    def _join(self, call: PipelineCall) -> "_Batch":
-        pipeline, batching = call.pipeline, call.pipeline.batching
-        joins = batching and batching.allows(call.arguments)
-        items = batches.count_items(pipeline.signature, call.arguments) if joins else None
-        if batching is None or items is None or items >= batching.max_size:
-            batch = _Batch(pipeline)
-            batch.full.set()
-            key = None
-        else:
-            key = (pipeline, batches.joining_key(pipeline.signature, call.arguments))
-            waiting = self._open.get(key)
-            if waiting and waiting.calls and waiting.size + items <= batching.max_size:
-                waiting.add(call, items)
-                return waiting
-            if waiting:
-                waiting.full.set()
-            batch = self._open[key] = _Batch(pipeline)
-        batch.add(call, items or 0)
-        self._waiting.add(batch)
-        batch.task = asyncio.create_task(self._drive(batch, key))
-        batch.task.add_done_callback(lambda _: self._finish(batch, key))
-        return batch
-
-    async def _drive(self, batch: "_Batch", key: Hashable) -> None:
-        pipeline, name = batch.pipeline, batch.pipeline.signature.name
-        if pipeline.batching and not batch.full.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(batch.full.wait(), pipeline.batching.max_wait_seconds)
-        # The batch stays open while it waits for a core.
-        async with self._cores.take(everything=pipeline.latency):
-            self._close(batch, key)
-            try:
-                await self._pool.run(batch.execute, (dict(batch.calls),), None, name)
-            except asyncio.CancelledError:
-                await batch.stop()
-                raise
-        stats = self._stats.of(name)
-        for seconds in batch.step_seconds:
-            stats.record_steps(seconds)
-
-    def _finish(self, batch: "_Batch", key: Hashable) -> None:
-        self._close(batch, key)
-        # Tracebacks lead back to the batch, so these would keep its requests in a cycle.
-        del batch.task
-        batch.errors = {call: batch.errors[call] for call in batch.calls if call in batch.errors}
-
-    def _close(self, batch: "_Batch", key: Hashable) -> None:
-        self._waiting.discard(batch)
-        if self._open.get(key) is batch:
-            del self._open[key]
-
-
-class _Batch:
-    task: asyncio.Task[None]  # Until it is done.
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
-        self.calls: dict[PipelineCall, int] = {}  # With their numbers of items.
-        self.full = asyncio.Event()
-        self.errors: dict[PipelineCall, Exception] = {}
-        self.step_seconds: list[dict[str, float]] = []
-        self.started = self.finished = 0.0
-        self._current: Run | None = None
-
-    @property
-    def size(self) -> int:
-        return sum(self.calls.values())
-
-    def add(self, call: PipelineCall, items: int) -> None:
-        self.calls[call] = items
-        if self.pipeline.batching and self.size >= self.pipeline.batching.max_size:
-            self.full.set()
-
-    def leave(self, call: PipelineCall) -> None:
-        del self.calls[call]
-        self.errors.pop(call, None)
-        if not self.calls and hasattr(self, "task"):
-            self.task.cancel()
-
-    async def stop(self) -> None:
-        """Once its job is cancelled. A Python step runs on, and its core is not free until then."""
-        while run := self._current:
-            if interrupt := run.interrupt:
-                interrupt()
-            await asyncio.sleep(_STOP_POLL_SECONDS)
-
-    def execute(self, calls: dict[PipelineCall, int]) -> None:
-        """On a worker."""
-        self.started = perf_counter()
-        if len(calls) == 1 or not self._run_together(calls):
-            for call in calls:
-                try:
-                    if call in self.calls:
-                        call.outputs = self._run(Run(call.arguments))
-                except Exception as error:
-                    if call in self.calls:
-                        self.errors[call] = error
-        self.finished = perf_counter()
-
-    def _run_together(self, calls: dict[PipelineCall, int]) -> bool:
-        try:
-            joined = batches.join(self.pipeline.signature, [call.arguments for call in calls])
-            results = batches.split(self._run(Run(joined)), list(calls.values()))
-        except Exception:
-            return False  # Running each alone finds the one at fault.
-        for call, outputs in zip(calls, results, strict=True):
-            call.outputs = outputs
-        return True
-
-    def _run(self, run: Run) -> dict[str, Tensor]:
-        self._current = run
-        try:
-            outputs = self.pipeline.run(run)
-        finally:
-            self._current = None
-        self.step_seconds.append(run.step_seconds)
-        return outputs
-
-
-class _CoreBudget:
-    """Hands out cores in order of arrival: one to a call, or all of them."""
+    """A stream is one flow of the fair queue, and so are a connection's calls to one target."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        # Each turn, with whether it takes every core.
-        self._waiting: dict[asyncio.Future[None], bool] = {}
-        self._running: dict[asyncio.Future[None], bool] = {}
+        self._queue = FairQueue[Task]()
+        self._running: dict[Job, _Running] = {}
+        self._loads: defaultdict[str, _TargetLoad] = defaultdict(_TargetLoad)
+        self._gatherings: dict[BatchRule, _Gathering] = {}
+        self._recheck: asyncio.TimerHandle | None = None
 
-    @asynccontextmanager
-    async def take(self, *, everything: bool) -> AsyncIterator[None]:
-        turn = asyncio.get_running_loop().create_future()
+    def queue_depth(self) -> int:
+        """Any thread may ask."""
+        return len(self._queue)
+
+    def expected_wait(self, target: str, call: CallContext) -> float:
+        """The seconds that a new call would wait, counting only the work that goes before it."""
+        workers = self._pool.size
+        # A target's first calls always pass, or a wrong estimate would never be corrected.
+        if self._loads[target].tasks < workers:
+            return 0.0
+        wait = self._queue.seconds_ahead(call.caller, call.stream or target) / workers
+        if len(self._running) >= workers:
+            end = min(each.started + each.expected_seconds for each in self._running.values())
+            wait += max(end - perf_counter(), 0)
+        return wait
+
+    def submit(self, task: Task) -> None:
+        """The task's `done` is resolved once it has run or failed, unless it is cancelled."""
+        call, target = task.call, task.stats.name
+        load = self._loads[target]
+        task.submitted = perf_counter()
+        self._queue.add(task, call.caller, call.stream or target, load.seconds)
+        load.tasks += 1
+        if rule := task.batch_rule:
+            if rule not in self._gatherings:
+                loop = asyncio.get_running_loop()
+                timer = loop.call_later(rule.max_wait_seconds, self._end_wait, rule)
+                self._gatherings[rule] = _Gathering(timer)
+            self._gatherings[rule].tasks += 1
+            self._gatherings[rule].items += task.items
+        self.dispatch()
+
+    def is_waiting(self, task: Task) -> bool:
+        return task in self._queue
+
+    def cancel(self, task: Task) -> None:
+        """A job stops once all its tasks are cancelled. A Python step runs on, on its worker."""
+        task.done.cancel()
+        task.error = None
+        if task in self._queue:
+            self._queue.remove(task)
+            self._leave_gathering(task)
+            self._loads[task.stats.name].tasks -= 1
+            self.dispatch()  # The task may have been holding others back.
+        elif job := task.job:
+            task.job = None
+            job.tasks.remove(task)
+            if not job.tasks:
+                self._pool.cancel(self._running[job].native)
+                job.interrupt()
+
+    def dispatch(self) -> None:
+        """Starts what can start. Call it when the pool's size has changed."""
+        while len(self._running) < self._pool.size and self._queue and (task := self._next()):
+            self._start(task)
+
+    def _next(self) -> Task | None:
+        held_back = False
+        for task in self._queue:
+            if task.cores is Cores.ANY:
+                return task
+            if held_back or not self._is_ready(task):
+                continue
+            if not self._must_wait_for_cores(task):
+                return task
+            held_back = True  # Later tasks would take the cores that this one is waiting for.
+        if held_back and not self._recheck:
+            self._recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._retry)
+        return None
+
+    def _is_ready(self, task: Task) -> bool:
+        if rule := task.batch_rule:
+            gathering = self._gatherings[rule]
+            if not gathering.is_due and gathering.items < rule.max_items:
+                return False
+        # A model on all the cores has one set of threads, which two calls would only compete for.
+        return task.cores is not Cores.ALL or not any(
+            each.first.cores is Cores.ALL and each.first.stats is task.stats
+            for each in self._running.values()
+        )
+
+    def _must_wait_for_cores(self, task: Task) -> bool:
+        now = perf_counter()
+        return any(
+            each.first.cores is not Cores.ANY
+            and Cores.ALL in (each.first.cores, task.cores)
+            and now - each.started < max(_OVERDUE_SECONDS, _OVERDUE_FACTOR * each.expected_seconds)
+            for each in self._running.values()
+        )
+
+    def _retry(self) -> None:
+        self._recheck = None
+        self.dispatch()
+
+    def _end_wait(self, rule: BatchRule) -> None:
+        self._gatherings[rule].is_due = True
+        self.dispatch()
+
+    def _leave_gathering(self, task: Task) -> None:
+        if rule := task.batch_rule:
+            gathering = self._gatherings[rule]
+            gathering.tasks -= 1
+            gathering.items -= task.items
+            if not gathering.tasks:
+                self._gatherings.pop(rule).timer.cancel()
+
+    def _start(self, first: Task) -> None:
+        tasks, settlements = [first], [self._queue.take(first)]
+        if rule := first.batch_rule:
+            room = rule.max_items - first.items
+            while other := next(
+                (each for each in self._queue if each.batch_rule == rule and each.items <= room),
+                None,
+            ):
+                tasks.append(other)
+                settlements.append(self._queue.take(other))
+                room -= other.items
+            for task in tasks:
+                self._leave_gathering(task)
+        target = first.stats.name
+        load = self._loads[target]
+        # A batch runs until the last of its calls is cancelled.
+        timeout = first.call.time_left() if len(tasks) == 1 else None
         try:
-            self._waiting[turn] = everything
-            self.hand_out()
-            await turn
-            yield
-        finally:
-            self._waiting.pop(turn, None)
-            self._running.pop(turn, None)
-            self.hand_out()
+            job = first.job_for(tasks)
+            native = self._pool.start(
+                job.work, job.args, timeout, target, partial(self._finish, job)
+            )
+        except Exception as error:  # Such as a MemoryError.
+            load.tasks -= len(tasks)
+            _resolve(tasks, error)
+            return
+        for task in tasks:
+            task.job = job
+        expected = load.seconds * len(tasks) / self._workers_of(first)
+        self._running[job] = _Running(native, first, settlements, tasks, perf_counter(), expected)
 
-    def hand_out(self) -> None:
-        while self._waiting:
-            turn, everything = next(iter(self._waiting.items()))
-            if not turn.cancelled():
-                alone = everything or any(self._running.values())
-                if len(self._running) >= (1 if alone else self._pool.size):
-                    return
-                self._running[turn] = everything
-                turn.set_result(None)
-            del self._waiting[turn]
+    def _finish(self, job: Job) -> None:
+        running = self._running.pop(job)
+        native, tasks = running.native, running.tasks
+        job.finish()
+        # The worker counts as taken until now, so the hand-overs are part of a call's cost.
+        seconds = (perf_counter() - running.started) * self._workers_of(running.first) / len(tasks)
+        for settle in running.settlements:
+            settle(seconds)
+        for task in tasks:
+            if not task.job:
+                task.error = None  # Nobody will take the error of a cancelled task.
+            task.job = None
+            task.call.queue_seconds = running.started - task.submitted + native.queue_seconds
+            task.call.compute_seconds = native.compute_seconds
+        load = self._loads[running.first.stats.name]
+        load.tasks -= len(tasks)
+        try:
+            native.raise_if_failed()
+        except Exception as error:
+            _resolve(job.tasks, error)
+        else:
+            if job.tasks:
+                load.seconds += (seconds - load.seconds) * _NEWEST_WEIGHT
+            _resolve(job.tasks)
+        self.dispatch()
+
+    def _workers_of(self, task: Task) -> int:
+        return self._pool.size if task.cores is Cores.ALL else 1
+
+
+def _resolve(tasks: list[Task], error: Exception | None = None) -> None:
+    for task in tasks:
+        if not task.done.done():
+            # Each call adds its target's name to its error, so calls cannot share one.
+            task.error = task.error or (error if len(tasks) == 1 else copy(error))
+            task.done.set_result(None)

@@ -95,7 +95,8 @@ def bench(
     if address is None:
         isa.current()  # This gives a clear error if the kernels are missing.
         if target:
-            workloads = _workloads(describe(find_operator(target)), words, lods, attrs)
+            declaration = describe("operator", find_operator(target).signature)
+            workloads = _workloads(declaration, words, lods, attrs)
         else:
             workloads = [row for name in WORKLOADS for row in _built_in(name)]
         report = _time_kernels(workloads, cores, seconds or _KERNEL_SECONDS)

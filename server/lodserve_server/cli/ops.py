@@ -44,7 +44,8 @@ def ops(name: str | None, address: str | None, timeout: float, as_json: bool) ->
 
 
 def _local_targets(name: str | None) -> list[Target]:
-    return [describe(op) for op in (OPERATORS.values() if name is None else [find_operator(name)])]
+    operators = OPERATORS.values() if name is None else [find_operator(name)]
+    return [describe("operator", each.signature) for each in operators]
 
 
 def _print_target(target: dict[str, Any], address: str | None) -> None:

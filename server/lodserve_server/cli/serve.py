@@ -33,7 +33,7 @@ def serve(**values: Any) -> None:
 
 def _run(values: dict[str, Any]) -> None:
     isa.current()  # First, for a clear error where the kernels are missing.
-    from lodserve_server.process import run_server
+    from lodserve_server.process.lifetime import run_server
 
     source = click.get_current_context().get_parameter_source
     given = {name: values[name] for name in values if source(name) is not ParameterSource.DEFAULT}

@@ -15,10 +15,8 @@ from prometheus_client.registry import Collector
 
 from lodserve_kernels import isa
 from lodserve_server.about import version
-from lodserve_server.calls.liveness import Liveness
-from lodserve_server.calls.request_path import RequestPath
+from lodserve_server.calls.backend import Backend
 from lodserve_server.calls.stats import BOUNDS_SECONDS, Histogram
-from lodserve_server.machine.core_keeper import CoreKeeper
 from lodserve_server.machine.core_plan import format_cpus
 
 _BOUND_LABELS = [*map(str, BOUNDS_SECONDS), "+Inf"]
@@ -30,15 +28,12 @@ def add_histogram(family: HistogramMetricFamily, labels: list[str], histogram: H
 
 
 class ServerCollector(Collector):
-    def __init__(self, path: RequestPath, cores: CoreKeeper, liveness: Liveness) -> None:
-        self._path = path
-        self._cores = cores
-        self._liveness = liveness
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._build = {"version": version(), "isa": isa.current(), "machine": platform.machine()}
 
     def collect(self) -> Iterator[Metric]:
         yield from self._calls()
-        yield from self._load()
         yield from self._workers()
         yield InfoMetricFamily(
             "lodserve_build", "The version and the instruction set.", self._build
@@ -64,9 +59,9 @@ class ServerCollector(Collector):
             labels=["target"],
         )
         # Starting at zero lets rate() see a target's first calls.
-        counts = {(target.signature.name, "OK"): 0 for target in self._path.catalog}
+        counts = {(target.signature.name, "OK"): 0 for target in self._backend.catalog}
         drops = {name: 0 for name, _ in counts}
-        for stats in self._path.stats.called():
+        for stats in self._backend.stats.called():
             drops[stats.name] = stats.dropped_frames
             counts |= {(stats.name, code): count for code, count in dict(stats.requests).items()}
             if stats.requests["OK"]:
@@ -78,23 +73,6 @@ class ServerCollector(Collector):
         for name, count in drops.items():
             dropped.add_metric([name], count)
         yield from (requests, durations, stages, dropped)
-
-    def _load(self) -> Iterator[Metric]:
-        path = self._path
-        yield GaugeMetricFamily(
-            "lodserve_queue_depth", "Jobs that wait for a worker.", path.queue_depth()
-        )
-        yield GaugeMetricFamily(
-            "lodserve_in_flight_requests",
-            "Calls that were accepted and are not yet answered.",
-            path.admission.in_flight,
-        )
-        yield CounterMetricFamily(
-            "lodserve_received_bytes", "Bytes of inference requests.", path.stats.received_bytes
-        )
-        yield CounterMetricFamily(
-            "lodserve_sent_bytes", "Bytes of inference replies.", path.stats.sent_bytes
-        )
 
     def _workers(self) -> Iterator[Metric]:
         labels = ["worker", "cpu"]
@@ -109,12 +87,14 @@ class ServerCollector(Collector):
         stuck = GaugeMetricFamily(
             "lodserve_worker_stuck", "1 if its job has run past --stuck-after.", labels=labels
         )
-        for worker in self._path.pool.workers():
+        for worker in self._backend.cores.pool.workers():
             busy.add_metric([worker.name, str(worker.cpu)], worker.busy_seconds)
             pinned.add_metric([worker.name, str(worker.cpu)], worker.pinned)
-            stuck.add_metric([worker.name, str(worker.cpu)], worker.name in self._liveness.stuck)
+            stuck.add_metric(
+                [worker.name, str(worker.cpu)], worker.name in self._backend.liveness.stuck
+            )
         yield from (busy, pinned, stuck)
-        plan = self._cores.plan
+        plan = self._backend.cores.plan
         facts = {
             "choice": plan.choice,
             "cpus": format_cpus(core.cpu for core in plan.cores),
@@ -122,5 +102,7 @@ class ServerCollector(Collector):
         }
         yield InfoMetricFamily("lodserve_core_plan", "The cores that were chosen.", facts)
         yield CounterMetricFamily(
-            "lodserve_core_plan_changes", "New core plans since the start.", self._cores.changes
+            "lodserve_core_plan_changes",
+            "New core plans since the start.",
+            self._backend.cores.changes,
         )

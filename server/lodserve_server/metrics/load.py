@@ -5,25 +5,39 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from lodserve_server.transports.grpc.traffic import Traffic
+from lodserve_server.calls.backend import Backend
 
 
-class TrafficCollector(Collector):
-    def __init__(self, traffic: Traffic) -> None:
-        self._traffic = traffic
+class LoadCollector(Collector):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
     def collect(self) -> Iterator[Metric]:
-        traffic, admission = self._traffic, self._traffic.path.admission
+        backend, gate = self._backend, self._backend.gate
         yield GaugeMetricFamily(
-            "lodserve_in_flight_bytes", "Requests, outputs and unsent replies.", admission.bytes
+            "lodserve_queue_depth", "Jobs that wait for a worker.", backend.scheduler.queue_depth()
         )
         yield GaugeMetricFamily(
-            "lodserve_in_flight_limit_bytes", "--max-in-flight-size.", admission.max_bytes
+            "lodserve_in_flight_requests",
+            "Calls that were accepted and are not yet answered.",
+            gate.in_flight,
         )
-        yield GaugeMetricFamily("lodserve_open_streams", "Inference streams.", traffic.streams)
+        yield CounterMetricFamily(
+            "lodserve_received_bytes", "Bytes of inference requests.", backend.stats.received_bytes
+        )
+        yield CounterMetricFamily(
+            "lodserve_sent_bytes", "Bytes of inference replies.", backend.stats.sent_bytes
+        )
+        yield GaugeMetricFamily(
+            "lodserve_in_flight_bytes", "Requests, outputs and unsent replies.", gate.bytes
+        )
+        yield GaugeMetricFamily(
+            "lodserve_in_flight_limit_bytes", "--max-in-flight-size.", gate.max_bytes
+        )
+        yield GaugeMetricFamily("lodserve_open_streams", "Inference streams.", gate.streams)
         dropped = CounterMetricFamily(
             "lodserve_dropped_clients", "Calls and streams that were cut off.", labels=["reason"]
         )
-        for reason, count in traffic.dropped.items():
+        for reason, count in gate.clients.dropped.items():
             dropped.add_metric([reason], count)
         yield dropped

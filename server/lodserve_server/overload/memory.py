@@ -1,4 +1,4 @@
-"""How the process uses memory, and how short of it it is."""
+"""How short of memory the process is."""
 
 import asyncio
 import enum
@@ -14,6 +14,8 @@ _LEAST_ROOM = 128 * MIB
 _LEAST_FREE = 16 * MIB
 _TIDY_SECONDS = 5
 
+SHORT_OF_MEMORY = "the server is busy: uploads and calls fill its memory (--max-in-flight-size)"
+
 
 class Pressure(enum.IntEnum):
     NONE = 0
@@ -23,14 +25,17 @@ class Pressure(enum.IntEnum):
 
 
 class MemoryGauge:
-    """gRPC tells neither the size of a message that is arriving, nor how much of it has come.
+    """Watches the whole process grow from its size at rest.
 
-    So this watches the whole process grow from its size at rest.
+    Uploads cannot be counted: gRPC tells neither the size of a message that is arriving, nor how
+    much of it has come.
     """
 
-    def __init__(self, max_in_flight: int) -> None:
+    def __init__(self, max_in_flight: int | None) -> None:
         self._limit = memory_limit()
-        self._room = max(max_in_flight, _LEAST_ROOM)
+        # gRPC's copies of a message take up to twice its size again.
+        self.max_in_flight = max_in_flight or self._limit // 4
+        self._room = max(self.max_in_flight, _LEAST_ROOM)
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
         self._at_rest = self._without_streams = self._latest = self._resident()
         self._outside_heap = self._at_rest - (allocated_bytes() or 0)

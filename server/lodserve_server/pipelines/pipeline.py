@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, ClassVar
+from typing import Any
 
 from lodserve_kernels._native import stop_if_cancelled
 from lodserve_kernels.limits import IN_PROCESS, Limits
@@ -30,8 +30,6 @@ class Batching:
 
 @dataclass(eq=False)
 class Pipeline:
-    kind: ClassVar[str] = "pipeline"
-
     signature: Signature
     steps: dict[str, Step]
     results: dict[str, str]  # The key of each output.
@@ -80,6 +78,8 @@ class Pipeline:
             values |= {f"{name}.{slot}": value for slot, value in outputs.items()}
             for key in self._dead_after[name]:
                 values.pop(key, None)
+        for call in run.calls:
+            call.step_seconds = run.step_seconds
         return {name: _look_up(values, key) for name, key in self.results.items()}
 
 

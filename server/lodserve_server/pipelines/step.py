@@ -1,13 +1,14 @@
 """What every kind of step has in common."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from lodserve_kernels.signature import Slot
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors
+from lodserve_server.context import CallContext
 
 
 @dataclass
@@ -15,6 +16,8 @@ class Run:
     """One pass through a pipeline."""
 
     arguments: dict[str, Any]  # Checked inputs and attributes, by name.
+    # The calls that it serves: several for a batch, and none for a dry run.
+    calls: Sequence[CallContext] = ()
     # While a step cannot check for cancellation itself, another thread may call this to stop it.
     interrupt: Callable[[], None] | None = None
     step_seconds: dict[str, float] = field(default_factory=dict)

@@ -3,8 +3,8 @@
 The stock servicer never ends a Watch, so one watching client would hold every graceful stop for
 the whole grace time.
 
-Every name but "liveness" tells whether to send calls here. That one tells whether the server needs
-a restart, which one that is stopping does not.
+The service "liveness" tells whether the server needs a restart, and passes while it is stopping.
+Every other name tells whether to send calls here.
 """
 
 import asyncio
@@ -16,8 +16,9 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from lodserve_proto.errors import NotFoundError
 from lodserve_proto.wording import unknown_name
 from lodserve_server.calls.liveness import Liveness
+from lodserve_server.overload.gate import Gate
 from lodserve_server.transports.grpc.call_io import Context
-from lodserve_server.transports.grpc.rpc import Method, query, server_stream
+from lodserve_server.transports.grpc.methods import Method, query, watch
 
 _LIVENESS = "liveness"
 _MOST_WATCHERS = 1024
@@ -34,10 +35,10 @@ class HealthService:
         self._stopping = stopping
         self._watchers: set[object] = set()
 
-    def methods(self) -> dict[str, Method]:
+    def methods(self, gate: Gate) -> dict[str, Method]:
         return {
-            "Check": query(HealthCheckRequest, self._check),
-            "Watch": server_stream(HealthCheckRequest, self._watch),
+            "Check": query(gate, HealthCheckRequest, self._check),
+            "Watch": watch(gate, HealthCheckRequest, self._watch),
         }
 
     def _check(self, request: HealthCheckRequest) -> HealthCheckResponse:

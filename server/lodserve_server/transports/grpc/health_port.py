@@ -8,10 +8,9 @@ import grpc
 from lodserve_server.transports.addresses import format_address
 from lodserve_server.transports.grpc.health import HealthService
 from lodserve_server.transports.grpc.listening import listen
+from lodserve_server.transports.grpc.methods import Method
 from lodserve_server.transports.grpc.options import backlog_options
 from lodserve_server.transports.grpc.router import add_service
-from lodserve_server.transports.grpc.rpc import Method
-from lodserve_server.transports.grpc.traffic import Traffic
 
 # Anyone may connect, so a connection gets little.
 _OPTIONS = [
@@ -27,10 +26,10 @@ _OPTIONS = [
 
 
 @asynccontextmanager
-async def health_port(host: str, port: int, check: Method, traffic: Traffic) -> AsyncIterator[str]:
+async def health_port(host: str, port: int, check: Method) -> AsyncIterator[str]:
     """Yields its address. `check` is the main port's, so both give one answer and one count."""
     server = grpc.aio.server(options=_OPTIONS)
-    add_service(server, HealthService.name, {"Check": check}, {}, traffic, None)
+    add_service(server, HealthService.name, {"Check": check}, {}, None)
     address = format_address(host, listen(server, host, port, "--health-port"))
     await server.start()
     try:

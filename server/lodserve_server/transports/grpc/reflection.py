@@ -9,7 +9,8 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
-from lodserve_server.transports.grpc.rpc import Method, bidi_stream
+from lodserve_server.overload.gate import Gate
+from lodserve_server.transports.grpc.methods import Method, query_stream
 
 
 class ReflectionService:
@@ -17,7 +18,7 @@ class ReflectionService:
 
     def __init__(self, services: Collection[str], renamed: Mapping[str, ServiceDescriptor]) -> None:
         """`renamed` holds the services that are served in another package than their file's."""
-        # A pool of its own: a pipeline may import tritonclient, which takes those names.
+        # The default pool will not do: a step may import tritonclient, which takes those names.
         pool = descriptor_pool.DescriptorPool()
         for name in (*services, self.name):
             _add_file(pool, descriptor_pool.Default().FindServiceByName(name).file)
@@ -26,9 +27,9 @@ class ReflectionService:
             pool.Add(_declare_as(name, service))
         self._servicer = reflection.aio.ReflectionServicer([*services, *renamed, self.name], pool)
 
-    def methods(self) -> dict[str, Method]:
+    def methods(self, gate: Gate) -> dict[str, Method]:
         answer: Any = self._servicer.ServerReflectionInfo  # Its stub says coroutine; it yields.
-        return {"ServerReflectionInfo": bidi_stream(ServerReflectionRequest, answer)}
+        return {"ServerReflectionInfo": query_stream(gate, ServerReflectionRequest, answer)}
 
 
 def _add_file(pool: descriptor_pool.DescriptorPool, file: FileDescriptor) -> None:

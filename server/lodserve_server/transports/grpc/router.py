@@ -12,19 +12,16 @@ from lodserve_server.logs import fields
 from lodserve_server.transports.grpc.call_io import Context
 from lodserve_server.transports.grpc.counts import MethodCounts
 from lodserve_server.transports.grpc.health import HealthService
-from lodserve_server.transports.grpc.rpc import Handler, Method
-from lodserve_server.transports.grpc.traffic import Traffic
+from lodserve_server.transports.grpc.methods import Handler, Method
 
 log = logging.getLogger(__name__)
 
 
 class _Router(grpc.GenericRpcHandler):
-    """gRPC asks it as soon as headers arrive, so it also sees calls that reach no handler."""
+    """gRPC asks the router as soon as headers arrive, so it counts even calls that never run."""
 
-    def __init__(
-        self, methods: Mapping[str, Method], traffic: Traffic, tokens: Tokens | None
-    ) -> None:
-        self._routes = {path: (m.handler(traffic), m.counts) for path, m in methods.items()}
+    def __init__(self, methods: Mapping[str, Method], tokens: Tokens | None) -> None:
+        self._routes = methods
         self._tokens = tokens
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> "Handler | None":
@@ -41,7 +38,7 @@ class _Router(grpc.GenericRpcHandler):
 
 
 def _refusal(path: str, why: str) -> Handler:
-    """A stream's handler, whatever the method: gRPC reads no message before it calls one."""
+    """Returns a stream's handler for any method, so that gRPC reads no message for it."""
 
     async def refuse(requests: object, context: Context) -> None:
         log.warning("call refused", extra=fields(method=path, peer=context.peer(), error=why))
@@ -55,22 +52,22 @@ def add_service(
     name: str,
     methods: Mapping[str, Method],
     counts: MethodCounts,
-    traffic: Traffic,
     tokens: Tokens | None,
 ) -> None:
     counts |= {(name, key): method.counts for key, method in methods.items()}
     paths = {f"/{name}/{key}": method for key, method in methods.items()}
     is_open = name == HealthService.name
-    server.add_generic_rpc_handlers([_Router(paths, traffic, None if is_open else tokens)])
+    server.add_generic_rpc_handlers([_Router(paths, None if is_open else tokens)])
     if is_open:
         # A registered method has its own queue in gRPC, so probes do not wait behind a flood.
-        # Nor does the Watch that a new client opens before its first call.
-        handlers = {key: _counted(method, traffic) for key, method in methods.items()}
+        # That includes the Watch that a new client opens before its first call.
+        handlers = {key: _counted(method) for key, method in methods.items()}
         server.add_registered_method_handlers(name, handlers)
 
 
-def _counted(method: Method, traffic: Traffic) -> Handler:
-    handler = method.handler(traffic)
+def _counted(method: Method) -> Handler:
+    """A registered method bypasses the router, so its handler counts its start."""
+    handler = method.handler
     answer: Any = handler.stream_stream or handler.stream_unary
 
     async def handle(requests: object, context: Context) -> Any:

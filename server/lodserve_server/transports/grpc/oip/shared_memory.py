@@ -1,24 +1,20 @@
 """Triton's extension for system shared memory: its calls, and the parameters of a tensor."""
 
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 
 from google.protobuf.message import Message
 
-from lodserve_proto import codec
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.oip import oip_pb2 as pb
 from lodserve_server.calls.regions import Regions, Span
-from lodserve_server.transports.grpc.call_io import Context
-from lodserve_server.transports.grpc.rpc import Method, query, unary
+from lodserve_server.overload.gate import Gate
+from lodserve_server.transports.grpc.methods import Method, query
 
 EXTENSION = "system_shared_memory"
 REGION = "shared_memory_region"
 
 _OFFSET = "shared_memory_offset"
 _SIZE = "shared_memory_byte_size"
-
-_Request = TypeVar("_Request", bound=Message)
 
 
 def span_of(parameters: Mapping[str, pb.InferParameter]) -> Span | None:
@@ -44,29 +40,24 @@ class SharedMemoryCalls:
     def __init__(self, regions: Regions) -> None:
         self._regions = regions
 
-    def methods(self) -> dict[str, Method]:
+    def methods(self, gate: Gate) -> dict[str, Method]:
+        local = self._regions.check_peer
         return {
-            "SystemSharedMemoryStatus": self._local(
-                pb.SystemSharedMemoryStatusRequest, self._status
+            "SystemSharedMemoryStatus": query(
+                gate, pb.SystemSharedMemoryStatusRequest, self._status, local
             ),
-            "SystemSharedMemoryRegister": self._local(
-                pb.SystemSharedMemoryRegisterRequest, self._register
+            "SystemSharedMemoryRegister": query(
+                gate, pb.SystemSharedMemoryRegisterRequest, self._register, local
             ),
-            "SystemSharedMemoryUnregister": self._local(
-                pb.SystemSharedMemoryUnregisterRequest, self._unregister
+            "SystemSharedMemoryUnregister": query(
+                gate, pb.SystemSharedMemoryUnregisterRequest, self._unregister, local
             ),
             "CudaSharedMemoryUnregister": query(
+                gate,
                 pb.CudaSharedMemoryUnregisterRequest,
                 lambda _: pb.CudaSharedMemoryUnregisterResponse(),
             ),
         }
-
-    def _local(self, request_type: type[_Request], method: Callable[[_Request], Message]) -> Method:
-        async def answer(request: bytes, context: Context) -> bytes:
-            self._regions.check_peer(context.peer())
-            return method(codec.parse(request_type, request)).SerializeToString()
-
-        return unary(answer)
 
     def _status(self, request: pb.SystemSharedMemoryStatusRequest) -> Message:
         return pb.SystemSharedMemoryStatusResponse(

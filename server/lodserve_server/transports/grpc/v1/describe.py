@@ -1,16 +1,14 @@
 """A target's declaration as a protobuf message."""
 
-from lodserve_kernels.plan import Target
-from lodserve_kernels.signature import Attr, Slot
+from lodserve_kernels.signature import Attr, Signature, Slot
 from lodserve_proto.codec import DTYPE_CODES, encode_attribute
 from lodserve_proto.v1 import target_pb2
 
 
-def describe(target: Target) -> target_pb2.Target:
-    signature = target.signature
+def describe(kind: str, signature: Signature) -> target_pb2.Target:
     return target_pb2.Target(
         name=signature.name,
-        kind=target.kind,
+        kind=kind,
         doc=signature.doc,
         inputs=map(_slot, signature.inputs.values()),
         outputs=map(_slot, signature.outputs.values()),

@@ -1,27 +1,22 @@
 """lodserve.v1.InferenceService."""
 
-import asyncio
 import time
-from collections.abc import Awaitable, Mapping
 
 from lodserve_kernels import isa
 from lodserve_proto import codec
+from lodserve_proto.constants import LONGEST_TIMEOUT_SECONDS
 from lodserve_proto.errors import LodserveError
 from lodserve_proto.v1 import inference_pb2 as pb
 from lodserve_server.about import version
+from lodserve_server.calls.backend import Backend
 from lodserve_server.calls.regions import RegionAccess
-from lodserve_server.calls.request_path import RequestPath
 from lodserve_server.calls.stats import BOUNDS_SECONDS
-from lodserve_server.calls.watcher import PipelineState
-from lodserve_server.machine.core_keeper import CoreKeeper
-from lodserve_server.transports.grpc.call_io import Context
-from lodserve_server.transports.grpc.rpc import Method, query, unary
+from lodserve_server.calls.streams import Frame, Framing
+from lodserve_server.transports.grpc.methods import Method, inference, inference_stream, query
 from lodserve_server.transports.grpc.screening import field_mask, peek
-from lodserve_server.transports.grpc.streaming import Frame, Framing, frame_stream
 from lodserve_server.transports.grpc.v1.describe import describe
 from lodserve_server.transports.grpc.v1.run_exchange import RunExchange
 
-_LONGEST_TIMEOUT = 1e8
 _FRAME_OPTIONS = field_mask(
     pb.RunStreamRequest, "timeout_seconds", "latest", "wants_receipt", "skipped"
 )
@@ -32,60 +27,51 @@ _RECEIPT = pb.RunStreamResponse(receipt=True).SerializeToString()
 class InferenceService:
     name = codec.SERVICE
 
-    def __init__(
-        self,
-        path: RequestPath,
-        cores: CoreKeeper,
-        pipelines: Mapping[str, PipelineState],
-        stopping: asyncio.Event,
-    ) -> None:
-        self._pipelines = pipelines
-        self._path = path
-        self._stopping = stopping
-        self._cores = cores
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._limits = backend.settings.limits
         self._started = time.monotonic()
         self._version = version()
 
     def methods(self) -> dict[str, Method]:
+        gate = self._backend.gate
         return {
-            "Run": unary(self._run),
-            "RunStream": frame_stream(self._path, self._stopping, Framing(self._frame, _failure)),
-            "ListTargets": query(pb.ListTargetsRequest, self._list_targets),
-            "Describe": query(pb.DescribeRequest, self._describe),
-            "Status": query(pb.StatusRequest, self._status),
+            "Run": inference(self._backend.path, self._exchange),
+            "RunStream": inference_stream(self._backend.streams, Framing(self._frame, _failure)),
+            "ListTargets": query(gate, pb.ListTargetsRequest, self._list_targets),
+            "Describe": query(gate, pb.DescribeRequest, self._describe),
+            "Status": query(gate, pb.StatusRequest, self._status),
         }
 
-    def _run(self, request: bytes, context: Context) -> Awaitable[bytes]:
-        exchange = self._exchange(request, context)
-        return self._path.serve(exchange, context.time_remaining(), context.invocation_metadata)
+    def _exchange(self, message: bytes, peer: str) -> RunExchange:
+        return RunExchange(message, self._limits, RegionAccess(self._backend.regions, peer))
 
-    def _exchange(self, message: bytes, context: Context) -> RunExchange:
-        shared = RegionAccess(self._path.regions, context.peer)
-        return RunExchange(message, self._path.settings.limits, shared)
-
-    def _frame(self, message: bytes, context: Context) -> Frame[RunExchange]:
-        exchange = self._exchange(message, context)
+    def _frame(self, message: bytes, peer: str) -> Frame[RunExchange]:
+        exchange = self._exchange(message, peer)
         try:
-            request = peek(pb.RunStreamRequest, message, _FRAME_OPTIONS, self._path.settings.limits)
+            request = peek(pb.RunStreamRequest, message, _FRAME_OPTIONS, self._limits)
         except LodserveError:
             return Frame(exchange)
         seconds = request.timeout_seconds
         return Frame(
             exchange,
-            timeout=seconds if 0 < seconds < _LONGEST_TIMEOUT else None,
+            timeout=seconds if 0 < seconds < LONGEST_TIMEOUT_SECONDS else None,
             if_dropped=_DROPPED if request.latest else None,
             receipt=_RECEIPT if request.wants_receipt else None,
             skipped=request.skipped,
         )
 
     def _list_targets(self, request: pb.ListTargetsRequest) -> pb.ListTargetsResponse:
-        return pb.ListTargetsResponse(targets=map(describe, self._path.catalog))
+        return pb.ListTargetsResponse(
+            targets=[describe(t.kind, t.signature) for t in self._backend.catalog]
+        )
 
     def _describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
-        return pb.DescribeResponse(target=describe(self._path.catalog.find(request.target)))
+        target = self._backend.catalog.find(request.target)
+        return pb.DescribeResponse(target=describe(target.kind, target.signature))
 
     def _status(self, request: pb.StatusRequest) -> pb.StatusResponse:
-        path, plan = self._path, self._cores.plan
+        backend, plan = self._backend, self._backend.cores.plan
         return pb.StatusResponse(
             version=self._version,
             isa=isa.current(),
@@ -98,10 +84,10 @@ class InferenceService:
             ),
             workers=[
                 {field: getattr(worker, field) for field in pb.Worker.DESCRIPTOR.fields_by_name}
-                for worker in path.pool.workers()
+                for worker in backend.cores.pool.workers()
             ],
-            queue_depth=path.queue_depth(),
-            in_flight=path.admission.in_flight,
+            queue_depth=backend.scheduler.queue_depth(),
+            in_flight=backend.gate.in_flight,
             targets=[
                 pb.TargetStats(
                     target=stats.name,
@@ -109,7 +95,7 @@ class InferenceService:
                     duration_counts=stats.duration.counts,
                     duration_sum_seconds=stats.duration.sum,
                 )
-                for stats in path.stats.called()
+                for stats in backend.stats.called()
             ],
             duration_bounds_seconds=BOUNDS_SECONDS,
             pipelines=[
@@ -119,7 +105,7 @@ class InferenceService:
                     error=state.error,
                     loaded_at=state.loaded_at,
                 )
-                for name, state in sorted(self._pipelines.items())
+                for name, state in sorted(backend.pipelines.items())
             ],
         )
 

@@ -1,4 +1,4 @@
-"""The server as a process: its event loop, its signals and its exit."""
+"""Runs the server on an event loop, from its start to a bounded stop."""
 
 import asyncio
 import logging
@@ -10,12 +10,12 @@ from functools import partial
 
 import uvloop
 
-from lodserve_server.crashes import exit_now, report_crashes
+from lodserve_server.process.crashes import exit_now, report_crashes
 from lodserve_server.logs import fields
 from lodserve_server.machine.allocator import keep_large_blocks
 from lodserve_server.server import serving
 from lodserve_server.settings import Settings
-from lodserve_server.signals import handle_signals
+from lodserve_server.process.signals import handle_signals
 
 log = logging.getLogger(__name__)
 

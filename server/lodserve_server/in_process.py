@@ -1,0 +1,37 @@
+"""Runs a pipeline in the caller's own process, with no server and no gRPC."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from lodserve_proto.attributes import as_attributes
+from lodserve_proto.errors import LodserveError
+from lodserve_proto.tensor import Input, Tensor, as_tensors
+from lodserve_server.calls.resources import resources_for
+from lodserve_server.machine.core_plan import plan_cores
+from lodserve_server.machine.defaults import default_settings
+from lodserve_server.pipelines import loading
+from lodserve_server.pipelines.dry_run import dry_run
+
+
+class LoadedPipeline:
+    """A pipeline that has passed its dry run. Several threads may run it at once."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        settings = default_settings()
+        resources = resources_for(settings, plan_cores(settings.cores))
+        path = Path(os.path.abspath(folder))  # noqa: PTH100  A link keeps its own name.
+        self._limits = resources.limits
+        self._pipeline = loading.load_pipeline(path, resources)
+        dry_run(self._pipeline)
+
+    def run(
+        self, inputs: Mapping[str, Input], attrs: Mapping[str, object] | None = None
+    ) -> dict[str, Tensor]:
+        """Runs it on the calling thread. Inputs and outputs are those of `Client.run`."""
+        try:
+            plan = self._pipeline.plan(as_tensors(inputs), as_attributes(attrs), self._limits)
+            return plan.run_here()
+        except LodserveError as error:
+            error.within(self._pipeline.signature.name)
+            raise
