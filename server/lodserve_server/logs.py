@@ -34,7 +34,6 @@ def logging_to_stderr(log_format: str, level: str) -> Iterator[None]:
     # The libraries' own debug lines would bury ours.
     logging.basicConfig(level="ERROR" if level == "error" else "WARNING", handlers=[handler])
     logging.getLogger(__package__).setLevel(level.upper())
-    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_lost_reply)
     logging.captureWarnings(True)
     # A failing handler would report its error to the redirected stderr, which calls it again.
     logging.raiseExceptions = False
@@ -43,11 +42,6 @@ def logging_to_stderr(log_format: str, level: str) -> Iterator[None]:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE" if log_format == "json" else "ERROR")
     with redirect_stderr(_StrayOutput()):
         yield
-
-
-def _is_not_a_lost_reply(record: logging.LogRecord) -> bool:
-    """gRPC logs a traceback when a caller leaves while its reply is being sent."""
-    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
 def _log_dropped(lines: int) -> None:

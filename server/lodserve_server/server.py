@@ -78,7 +78,7 @@ async def _start_backend(
     pipelines = await _load_pipelines(settings, catalog, cores, stack)
 
     # The gauge starts after the pipelines, since their models belong to the size at rest.
-    gauge = stack.enter_context(closing(MemoryGauge(settings.max_in_flight_size)))
+    gauge = MemoryGauge(settings.max_in_flight_size)
     _run_beside(stack, gauge.keep_tidy())
     gate = stack.enter_context(closing(Gate(settings, cores.pool, gauge, stopping, hang_up)))
     path = RequestPath(catalog, gate, scheduler, stats, settings.limits)

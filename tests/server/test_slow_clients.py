@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import grpc
@@ -120,12 +120,12 @@ def test_frames_that_pile_up_slowly_never_pass_for_the_size_at_rest(monkeypatch)
     monkeypatch.setattr(memory, "memory_limit", lambda: 500 * MIB)
     monkeypatch.setattr(memory, "allocated_bytes", lambda: None)
     monkeypatch.setattr(memory.MemoryGauge, "_resident", lambda _: used)
-    with closing(memory.MemoryGauge(128 * MIB)) as gauge:
-        for used in range(100 * MIB, 400 * MIB, 4 * MIB):
-            gauge.read(quiet=True, streaming=True)
-            expected = memory.Pressure.CRITICAL if used > 300 * MIB else memory.Pressure.NONE
-            assert gauge.read(quiet=True, streaming=True) == expected
-        assert gauge.read(quiet=True, streaming=False) == memory.Pressure.NONE
+    gauge = memory.MemoryGauge(128 * MIB)
+    for used in range(100 * MIB, 400 * MIB, 4 * MIB):
+        gauge.read(quiet=True, streaming=True)
+        expected = memory.Pressure.CRITICAL if used > 300 * MIB else memory.Pressure.NONE
+        assert gauge.read(quiet=True, streaming=True) == expected
+    assert gauge.read(quiet=True, streaming=False) == memory.Pressure.NONE
 
 
 def test_a_large_pipeline_that_loads_beside_a_busy_stream_shuts_no_one_out(tmp_path):
@@ -236,6 +236,7 @@ def test_freed_memory_is_kept_only_while_large_messages_come(monkeypatch):
 
     monkeypatch.setattr(memory, "asyncio", SimpleNamespace(sleep=period))
     monkeypatch.setattr(memory, "release_free_memory", lambda: released.append(len(passed)))
-    with closing(memory.MemoryGauge(128 * MIB)) as gauge, pytest.raises(asyncio.CancelledError):
+    gauge = memory.MemoryGauge(128 * MIB)
+    with pytest.raises(asyncio.CancelledError):
         asyncio.run(gauge.keep_tidy())
     assert released == [2, 5]

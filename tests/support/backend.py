@@ -32,9 +32,9 @@ class Link:
 @contextmanager
 def backend(workers=1, **flags):
     settings = Settings(**flags)
+    gauge = MemoryGauge(settings.max_in_flight_size)
     with (
         closing(Pool([(min(os.sched_getaffinity(0)), 0)] * workers, pin=False)) as pool,
-        closing(MemoryGauge(settings.max_in_flight_size)) as gauge,
         closing(Gate(settings, pool, gauge, asyncio.Event(), print)) as gate,
     ):
         catalog, scheduler = Catalog(), Scheduler(pool)

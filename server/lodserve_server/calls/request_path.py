@@ -65,11 +65,11 @@ class RequestPath:
         with ticket:
             try:
                 message = await ticket.receive()
-            except asyncio.CancelledError:
-                unknown.requests[abandonment(call).code] += 1
-                raise
-            except Exception as cause:
+            except (errors.LodserveError, MemoryError) as cause:
                 raise self._record_failure(cause, unknown, call) from None
+            except BaseException:
+                unknown.requests[(link.interruption or abandonment(call)).code] += 1
+                raise
             request = self.start(exchange_for(message, link.peer), ticket)
             try:
                 await request.task.done

@@ -17,6 +17,10 @@ class Link(Protocol):
     def peer(self) -> str:
         """The client's address, such as ipv4:10.0.0.7:51234."""
 
+    @property
+    def interruption(self) -> LodserveError | None:
+        """What `interrupt` ended the call with, if it did."""
+
     def read(self) -> Awaitable[bytes | None]:
         """The next message, or None once the client has sent everything."""
 

@@ -3,9 +3,10 @@
 import asyncio
 import enum
 import mmap
-import os
+from pathlib import Path
 
 from lodserve_server.machine.allocator import allocated_bytes, release_free_memory
+from lodserve_server.machine.kernel_files import read_text
 from lodserve_server.machine.sensors import memory_limit
 from lodserve_server.settings import MIB
 
@@ -13,6 +14,7 @@ from lodserve_server.settings import MIB
 _LEAST_ROOM = 128 * MIB
 _LEAST_FREE = 16 * MIB
 _TIDY_SECONDS = 5
+_STATM = Path("/proc/self/statm")
 
 SHORT_OF_MEMORY = "the server is busy: uploads and calls fill its memory (--max-in-flight-size)"
 
@@ -36,13 +38,10 @@ class MemoryGauge:
         # gRPC's copies of a message take up to twice its size again.
         self.max_in_flight = max_in_flight or self._limit // 4
         self._room = max(self.max_in_flight, _LEAST_ROOM)
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        self._last_resident = 0
         self._at_rest = self._without_streams = self._latest = self._resident()
         self._outside_heap = self._at_rest - (allocated_bytes() or 0)
         self._needs_blocks = False
-
-    def close(self) -> None:
-        os.close(self._statm)
 
     def note_large_message(self) -> None:
         self._needs_blocks = True
@@ -94,5 +93,7 @@ class MemoryGauge:
         return self._resident()
 
     def _resident(self) -> int:
-        _, resident, of_files, _ = os.pread(self._statm, 128, 0).split(maxsplit=3)
-        return (int(resident) - int(of_files)) * mmap.PAGESIZE
+        """The anonymous memory in RAM. The last reading stands while the file cannot be read."""
+        if pages := read_text(_STATM).split():
+            self._last_resident = (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
+        return self._last_resident

@@ -10,12 +10,12 @@ from functools import partial
 
 import uvloop
 
-from lodserve_server.process.crashes import exit_now, report_crashes
 from lodserve_server.logs import fields
 from lodserve_server.machine.allocator import keep_large_blocks
+from lodserve_server.process.crashes import exit_now, report_crashes
+from lodserve_server.process.signals import handle_signals
 from lodserve_server.server import serving
 from lodserve_server.settings import Settings
-from lodserve_server.process.signals import handle_signals
 
 log = logging.getLogger(__name__)
 

@@ -32,10 +32,12 @@ class PythonStep:
         if not self._names or not all(isinstance(name, str) for name in self._names):
             raise InvalidArgumentError(f"outputs = {shown(self._names)}, but must list names")
         self.outputs = [Slot(name, "", NUMERIC + TEXT) for name in self._names]
-        module = _load_module(scope, file)
-        # Functions and their globals form a reference cycle, which gc.freeze would keep alive after
-        # a reload. Clearing the globals breaks the cycle.
-        weakref.finalize(self, vars(module).clear).atexit = False
+        path = scope.file(file)
+        module = ModuleType(f"lodserve_pipeline_{next(_module_numbers)}")
+        # Pickling, as for a multiprocessing.Pool, and dataclasses look a module up by its name.
+        sys.modules[module.__name__] = module
+        weakref.finalize(self, _unload, module).atexit = False
+        _run_source(module, path, file)
         self._function = getattr(module, function, None)
         if not callable(self._function):
             raise InvalidArgumentError(f"{file} has no function {shown(function)}")
@@ -90,14 +92,16 @@ def _check_arguments(function: Callable[..., object], name: str, given: list[str
         ) from None
 
 
-def _load_module(scope: Scope, file: str) -> ModuleType:
-    """Runs the file's source, so that a reload sees new code and leaves no cache in the folder."""
-    path = scope.file(file)
-    module = ModuleType(f"lodserve_pipeline_{scope.folder.name}_{path.stem}")
+def _unload(module: ModuleType) -> None:
+    del sys.modules[module.__name__]
+    # Functions and their globals form a cycle, which gc.freeze would keep alive after a reload.
+    vars(module).clear()
+
+
+def _run_source(module: ModuleType, path: Path, file: str) -> None:
+    """Unlike an import, this sees new code at a reload and leaves no cache in the folder."""
     module.__file__ = str(path)
     source = read_bytes(path)
-    # The dataclasses module looks up a class's module in sys.modules.
-    sys.modules[module.__name__] = module
     try:
         exec(compile(source, file, "exec"), module.__dict__)
     except BaseException as error:
@@ -107,8 +111,3 @@ def _load_module(scope: Scope, file: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and (path.parent / f"{error.name}.py").exists():
             problem += "; a step cannot import the folder's other files, so keep it in one"
         raise InvalidArgumentError(problem) from error
-    finally:
-        # A newer load of the same file may have replaced the entry.
-        if sys.modules.get(module.__name__) is module:
-            del sys.modules[module.__name__]
-    return module

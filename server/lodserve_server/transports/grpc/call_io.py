@@ -21,13 +21,14 @@ _RETRY_PUSHBACK_MS = "100"
 class CallIO:
     """Implements `Link`, and counts the call's messages."""
 
-    __slots__ = ("_context", "_counts", "call", "peer")
+    __slots__ = ("_context", "_counts", "call", "interruption", "peer")
 
     after_reply = staticmethod(after_reply)
 
     def __init__(self, context: Context, counts: RpcCounts) -> None:
         self._context = context
         self._counts = counts
+        self.interruption: LodserveError | None = None
         self.peer = caller = context.peer()
         if caller.startswith("unix"):
             # All peers of a Unix socket have one name, so our client sends a user agent of its own.
@@ -51,6 +52,7 @@ class CallIO:
         self._counts.sent += 1
 
     async def interrupt(self, error: LodserveError) -> None:
+        self.interruption = error
         with suppress(grpc.aio.BaseError):
             await uninterrupted(self._context.abort(*status_of(error)))
 

@@ -16,6 +16,8 @@ from urllib.parse import unquote
 
 import grpc
 
+from lodserve_server.machine.kernel_files import numbered_entries
+
 _Result = TypeVar("_Result")
 
 
@@ -102,7 +104,7 @@ def hang_up(peers: Collection[str]) -> None:
     closed, because its name does not identify it.
     """
     wanted = {unquote(peer).partition(":")[2].replace("[", "").replace("]", "") for peer in peers}
-    for entry in Path("/proc/self/fd").iterdir():
+    for entry in numbered_entries(Path("/proc/self/fd"), "").values():
         with suppress(OSError):
             if entry.is_socket():
                 _shut_if_wanted(int(entry.name), wanted)
