@@ -157,7 +157,7 @@ def test_a_bad_request_fails_alone_and_reveals_nothing(server, client, root):
     assert str(refused) == "batched: step guard: no -1, please"
     assert isinstance(crashed, lodserve.InternalError)
     assert "secret" not in str(crashed)
-    assert "a secret of" in server.output()
+    wait_until(lambda: "a secret of" in server.output())
 
 
 def test_a_caller_that_gives_up_leaves_its_batch(client):
@@ -212,7 +212,7 @@ def test_a_folder_is_reloaded_without_dropping_a_call(server, client, root):
             assert "model.onnx is not a usable model" in error
             assert str(root) not in error
             assert server.metric("lodserve_pipeline_broken", target="changing") == 1
-            assert "pipeline failed to load pipeline=changing" in server.output()
+            wait_until(lambda: "pipeline failed to load pipeline=changing" in server.output())
             assert factor() == 2
 
             (folder / "pipeline.toml").unlink()

@@ -155,7 +155,7 @@ def test_whatever_a_step_raises_fails_that_call_alone(server, client, source):
 
 def test_a_models_error_fails_that_call_alone(server, client):
     assert type(failure_of(server, client, "look-up", 99)) is lodserve.InternalError
-    assert "indices element out of data bounds" in server.output()
+    wait_until(lambda: "indices element out of data bounds" in server.output())
 
 
 @contextmanager
@@ -267,7 +267,9 @@ def test_a_stuck_worker_fails_the_checks_until_it_comes_back(tmp_path, watchdog)
             [*LODSERVE, "health", "--address", server.address], capture_output=True
         )
         assert (told.returncode, b"not serving" in told.stderr) == (1, True)
-        assert re.search(r"worker is stuck worker=lodserve-w\d+ target=gate", server.output())
+        wait_until(
+            lambda: re.search(r"worker is stuck worker=lodserve-w\d+ target=gate", server.output())
+        )
         assert not feeds()
 
         (tmp_path / "1.go").touch()

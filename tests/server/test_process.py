@@ -42,9 +42,12 @@ def pool(method):
     with multiprocessing.get_context(method).Pool(2) as workers:
         return sum(workers.map(abs, [-1, -2]))
 
+def negated(number):
+    return -number
+
 def executor():
-    with concurrent.futures.ProcessPoolExecutor(2) as workers:
-        return sum(workers.map(abs, [-1, -2]))
+    with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as workers:
+        return sum(workers.map(negated, [-1, -2]))
 
 def terminated_fork():
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[30])

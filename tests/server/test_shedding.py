@@ -133,7 +133,7 @@ def test_calls_shed_unread_are_busy_counted_and_logged_once():
         with pytest.raises(lodserve.OverloadedError, match="more calls than --max-queue"):
             list(client.stream("softmax", [floats(4)]))
         assert server.metric("lodserve_requests_total", code="RESOURCE_EXHAUSTED") == 4
-        assert server.output().count("refusing calls unread") == 1
+        wait_until(lambda: server.output().count("refusing calls unread") == 1)
         for call in endless:
             call.cancel()
         wait_until(lambda: server.metric("lodserve_in_flight_requests") == 0)

@@ -1,9 +1,11 @@
 """A step that is a Python function in the pipeline's folder."""
 
 import inspect
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import ModuleType
 
 from lodserve_kernels.signature import Slot
@@ -17,6 +19,8 @@ from lodserve_server.pipelines.table import Table
 from lodserve_server.pipelines.text_files import read_bytes
 
 _MAX_ERROR_LENGTH = 500
+
+_module_numbers = itertools.count()
 
 
 class PythonStep:
