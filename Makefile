@@ -95,6 +95,10 @@ docs: build ## Regenerate the operator reference
 overload: build $(VENV)/.group-test ## Offer a server four times its capacity under a memory cap; needs root and h2load
 	PYTHONPATH=tests $(BIN)/python -m endurance.overload $(ARGS)
 
+.PHONY: fairness
+fairness: build $(VENV)/.group-test $(VENV)/.group-test-models ## Measure callers' shares beside an unpaced stream; see ARGS=--help
+	PYTHONPATH=tests $(BIN)/python -m endurance.fairness $(ARGS)
+
 .PHONY: bench bench-peers
 BENCH_VENV = $(if $(wildcard .venv-bench/.group-bench),.venv-bench,$(VENV))
 bench: ## Time the kernels and the server beside their peers; see ARGS=--help

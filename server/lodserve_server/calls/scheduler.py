@@ -19,6 +19,7 @@ from lodserve_server.calls.tasks import BatchRule, Cores, Job, Task
 from lodserve_server.context import CallContext
 
 _NEWEST_WEIGHT = 0.1
+_USUAL_FACTOR = 2
 # A job is overdue once it has run for this time, and for this many times its expected time. It
 # then keeps only its own worker, so that a hung step cannot hold up the other cores.
 _OVERDUE_SECONDS, _OVERDUE_FACTOR = 1.0, 4
@@ -205,15 +206,17 @@ class Scheduler:
         job.finish()
         # The worker counts as taken until now, so the hand-overs are part of a call's cost.
         seconds = (perf_counter() - running.started) * self._workers_of(running.first) / len(tasks)
+        load = self._loads[running.first.stats.name]
+        # A usual call is charged the mean, or callers' shares would depend on the cores they got.
+        is_usual = load.seconds / _USUAL_FACTOR < seconds < load.seconds * _USUAL_FACTOR
         for settle in running.settlements:
-            settle(seconds)
+            settle(load.seconds if is_usual else seconds)
         for task in tasks:
             if not task.job:
                 task.error = None  # Nobody will take the error of a cancelled task.
             task.job = None
             task.call.queue_seconds = running.started - task.submitted + native.queue_seconds
             task.call.compute_seconds = native.compute_seconds
-        load = self._loads[running.first.stats.name]
         load.tasks -= len(tasks)
         try:
             native.raise_if_failed()
