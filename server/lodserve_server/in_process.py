@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lodserve_proto.attributes import as_attributes
-from lodserve_proto.errors import LodserveError
+from lodserve_proto.errors import InternalError, LodserveError
 from lodserve_proto.tensor import Input, Tensor, as_tensors
 from lodserve_server.calls.resources import resources_for
 from lodserve_server.machine.core_plan import plan_cores
@@ -32,6 +32,10 @@ class LoadedPipeline:
         try:
             plan = self._pipeline.plan(as_tensors(inputs), as_attributes(attrs), self._limits)
             return plan.run_here()
+        except InternalError as error:
+            cause, step = error.__cause__, str(error).partition(";")[0]
+            problem = f"{self._pipeline.signature.name}: {step}: {type(cause).__name__}: {cause}"
+            raise InternalError(problem) from cause  # There is no log to refer to.
         except LodserveError as error:
             error.within(self._pipeline.signature.name)
             raise

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,6 +30,8 @@ def root(tmp_path_factory):
     write_pipeline(root / "count", STEP, steps_py=COUNT)
     write_pipeline(root / "sleep", STEP, steps_py=SLEEP)
     write_pipeline(root / "whole", 'threads = "latency"' + STEP, steps_py=COUNT)
+    batching = "batching = { max_size = 8, max_wait_ms = 300 }"
+    write_pipeline(root / "batched", batching + STEP, steps_py="def f(x): return x")
     return root
 
 
@@ -106,6 +109,35 @@ def test_a_latest_frame_waits_in_the_queue_and_is_dropped_there(server, root):
         release()
         assert [result.dropped for result in results.result()] == [True, True, False]
         assert counted("lodserve_requests_total") == before + 1
+
+
+def test_time_on_an_idle_server_is_no_debt(server, root):
+    with (
+        Client(server.address) as early,
+        Client(server.address) as bulk,
+        ThreadPoolExecutor() as threads,
+    ):
+        early.run("sleep", {"X": [0.5]})
+        release = hold_worker(threads, bulk, root, 7)
+        backlog = threads.submit(list, bulk.stream("count", [{"X": [0]}] * 20))
+        wait_for_queue(bulk, 20)
+        late = threads.submit(early.run, "count", {"X": [0]})
+        wait_for_queue(bulk, 21)
+        release()
+        assert late.result()["Out"].data < backlog.result()[2]["Out"].data
+
+
+def test_newer_frames_do_not_put_off_a_batch_for_ever(server):
+    def frames():
+        while not answered:
+            yield {"X": [0]}
+            time.sleep(0.002)
+
+    answered = False
+    with Client(server.address) as client:
+        for result in client.stream("batched", frames(), latest=True):
+            answered = answered or bool(result)
+    assert answered
 
 
 @pytest.mark.skipif(len(CPUS) < 2, reason="needs two cores")

@@ -32,6 +32,13 @@ def test_a_pipeline_runs_and_refuses_as_it_would_on_a_server(folder, monkeypatch
         scale.run({"X": [[1, 2]]}, {"axis": 5})
 
 
+def test_a_failing_step_names_its_cause(tmp_path):
+    text = 'inputs.X = "int64"\nsteps.s = { python = "s.py:f", inputs.x = "X" }\noutputs.Out = "s"'
+    write_pipeline(tmp_path / "p", text, s_py="def f(x): return [[7][x.data[0]]]")
+    with pytest.raises(lodserve.InternalError, match=r"^p: step s failed: IndexError"):
+        load_pipeline(tmp_path / "p").run({"X": [1]})
+
+
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(lodserve.InvalidArgumentError, match=r"^nothing/pipeline.toml: cannot read"):
         load_pipeline(tmp_path / "nothing")

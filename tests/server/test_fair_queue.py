@@ -100,3 +100,29 @@ def test_idle_accounts_do_not_pile_up():
         queue.add(number, number, 0, 1.0)
         queue.take(number)
     assert len(queue._connections.members) < 300
+
+
+def test_a_refund_puts_no_one_behind_a_flow_that_was_overcharged():
+    queue = FairQueue()
+    for number in range(10):
+        queue.add(number, "bulk", 0, 100.0)
+    for settle in [queue.take(number) for number in range(3)]:
+        settle(1.0)
+    queue.add("frame", "camera", 0, 1.0)
+    queue.take(3)
+    assert next(iter(queue)) == "frame"
+
+
+def test_a_flow_that_was_blocked_saves_up_little():
+    queue = FairQueue()
+    for number in range(100):
+        queue.add(("blocked", number), "blocked", 0, 1.0)
+        queue.add(("other", number), "other", 0, 1.0)
+    for number in range(50):
+        queue.take(("other", number))
+    assert queue.seconds_ahead("camera", 0) <= 2
+    served = []
+    for _ in range(20):
+        queue.take(item := next(iter(queue)))
+        served.append(item[0])
+    assert served.count("other") >= 8

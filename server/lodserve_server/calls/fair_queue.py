@@ -7,12 +7,17 @@ account that joins the queue is first raised to the level's clock, which follows
 
 from collections.abc import Callable, Hashable, Iterator
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 _Item = TypeVar("_Item", bound=Hashable)
 
+# Corrects the charge for an item, given the seconds that it really took.
+Settle: TypeAlias = Callable[[float], None]
+
 # Idle accounts are kept, so that a caller cannot shed its debt by pausing, but only so many.
 _MOST_IDLE_ACCOUNTS = 256
+# An account that could not be served for a while is owed at most this many items afterwards.
+_MOST_ITEMS_OWED = 2
 
 _by_use = attrgetter("used")
 
@@ -61,11 +66,17 @@ class _Level(_Account, Generic[_Member]):
         """For a member whose item is about to be served."""
         if member.used > self._clock:
             self._clock = member.used
+        else:
+            member.used = max(member.used, self._clock - _MOST_ITEMS_OWED * cost)
         if member.is_new:
             # New members start at the clock, so an endless supply of them would never let it move.
             self._clock += cost / (len(self.waiting) + 1)
             member.is_new = False
         member.used += cost
+
+    def correct(self, member: _Member, seconds: float) -> None:
+        """A refund stops at the clock, or those who join at the clock would have to wait it out."""
+        member.used = max(member.used + seconds, min(member.used, self._clock))
 
     def seconds_ahead(self, key: Hashable, own_seconds: float) -> float:
         """The work that is served until this member has had `own_seconds`, those included."""
@@ -73,7 +84,7 @@ class _Level(_Account, Generic[_Member]):
         start = member.used if member else 0.0
         turn = (start if member and member.length else max(start, self._clock)) + own_seconds
         return own_seconds + sum(
-            min(other.seconds, turn - other.used + other.seconds / other.length)
+            min(other.seconds, turn - max(other.used, self._clock) + other.seconds / other.length)
             for other in self.waiting
             if other is not member and other.used <= turn
         )
@@ -116,18 +127,22 @@ class FairQueue(Generic[_Item]):
         flows.remove(own, cost)
         self._connections.remove(flows, cost)
 
-    def take(self, item: _Item) -> Callable[[float], None]:
-        """Takes an item out to serve it. Call the result with the time that it really took."""
+    def take(self, item: _Item) -> Settle:
+        """Takes an item out to serve it. Its accounts are charged the expected cost."""
         flows, own, cost = self._places[item]
         self._connections.charge(flows, cost)
         flows.charge(own, cost)
         self.remove(item)
 
         def settle(seconds: float) -> None:
-            flows.used += seconds - cost
-            own.used += seconds - cost
+            self._connections.correct(flows, seconds - cost)
+            flows.correct(own, seconds - cost)
 
         return settle
+
+    def forgive(self) -> None:
+        """Clears the accounts of an empty queue: time that nobody else wanted is no debt."""
+        self._connections.members.clear()
 
     def seconds_ahead(self, connection: Hashable, flow: Hashable) -> float:
         """The work that would be served before a new item of this flow, if no other came."""

@@ -1,7 +1,6 @@
 """A pipeline's calls as tasks of the scheduler, and a batch of them as one job."""
 
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
 
 from lodserve_proto.tensor import Tensor
 from lodserve_server.calls.stats import TargetStats
@@ -12,56 +11,42 @@ from lodserve_server.pipelines.pipeline import PipelineCall
 from lodserve_server.pipelines.step import Run
 
 
-class PipelineTask(Task):
-    work: PipelineCall
-
-    def __init__(
-        self, work: PipelineCall, args: tuple[object, ...], call: CallContext, stats: TargetStats
-    ) -> None:
-        super().__init__(work, args, call, stats)
-        pipeline, batching = work.pipeline, work.pipeline.batching
-        self.cores = Cores.ALL if pipeline.latency else Cores.ONE
-        if batching and batching.allows(work.arguments):
-            items = batches.count_items(pipeline.signature, work.arguments)
-            if items is not None and items < batching.max_size:
-                key = pipeline, batches.joining_key(pipeline.signature, work.arguments)
-                self.batch_rule = BatchRule(key, batching.max_size, batching.max_wait_seconds)
-                self.items = items
-
-    def job_for(self, tasks: Sequence[Self]) -> Job:
-        return _Batch(tasks)
-
-
 class _Batch(Job):
     """One or more calls of a pipeline, which run as one Python job with its kernels inline."""
 
-    def __init__(self, tasks: Sequence[PipelineTask]) -> None:
-        super().__init__(tasks, self._execute, (tasks,))
+    def __init__(self, tasks: Sequence["PipelineTask"]) -> None:
+        super().__init__(tasks)
+        self._tasks = tasks
         self._pipeline, self._stats = tasks[0].work.pipeline, tasks[0].stats
         self._current: Run | None = None
         self._step_seconds: list[dict[str, float]] = []
+
+    def work(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return self._execute, (self._tasks,)
 
     def interrupt(self) -> None:
         if (run := self._current) and (interrupt := run.interrupt):
             interrupt()
 
     def finish(self) -> None:
+        native = self.native
+        del self.native  # It holds a method of this job, a cycle that would keep the requests.
         for seconds in self._step_seconds:
             self._stats.record_steps(seconds)
-        del self.work, self.args  # The bound method is a cycle, which would keep the requests.
+        native.raise_if_failed()
 
-    def _execute(self, tasks: Sequence[PipelineTask]) -> None:
+    def _execute(self, tasks: Sequence["PipelineTask"]) -> None:
         """Runs on a worker."""
         if len(tasks) > 1 and self._run_together(tasks):
             return
         for task in tasks:
             try:
-                if task in self.tasks:
+                if not task.done.cancelled():
                     task.work.outputs = self._run(Run(task.work.arguments, [task.call]))
             except Exception as error:
                 task.error = error
 
-    def _run_together(self, tasks: Sequence[PipelineTask]) -> bool:
+    def _run_together(self, tasks: Sequence["PipelineTask"]) -> bool:
         try:
             joined = batches.join(self._pipeline.signature, [t.work.arguments for t in tasks])
             outputs = self._run(Run(joined, [task.call for task in tasks]))
@@ -80,3 +65,21 @@ class _Batch(Job):
             self._current = None
         self._step_seconds.append(run.step_seconds)
         return outputs
+
+
+class PipelineTask(Task):
+    job_type = _Batch
+    work: PipelineCall
+
+    def __init__(
+        self, work: PipelineCall, args: tuple[object, ...], call: CallContext, stats: TargetStats
+    ) -> None:
+        super().__init__(work, args, call, stats)
+        pipeline, batching = work.pipeline, work.pipeline.batching
+        self.cores = Cores.ALL if pipeline.latency else Cores.ONE
+        if batching and batching.allows(work.arguments):
+            items = batches.count_items(pipeline.signature, work.arguments)
+            if items is not None and items < batching.max_size:
+                key = pipeline, batches.joining_key(pipeline.signature, work.arguments)
+                self.batch_rule = BatchRule(key, batching.max_size, batching.max_wait_seconds)
+                self.items = items

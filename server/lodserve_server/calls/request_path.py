@@ -37,7 +37,7 @@ class Request:
 
 
 class RequestPath:
-    """Every request that enters is counted and logged once, however it ends.
+    """Takes requests from a transport to the scheduler and back, and counts how they end.
 
     A unary call takes `answer`. A stream calls `start` for each frame, and then `finish`, `abandon`
     or `withdraw`. They raise only errors that the caller may see.

@@ -6,15 +6,14 @@ still change, a waiting frame can still be dropped, and a batch can still grow.
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
-from lodserve_kernels._native import Job as NativeJob
 from lodserve_kernels.pool import Pool
-from lodserve_server.calls.fair_queue import FairQueue
+from lodserve_server.calls.fair_queue import FairQueue, Settle
 from lodserve_server.calls.tasks import BatchRule, Cores, Job, Task
 from lodserve_server.context import CallContext
 
@@ -42,23 +41,13 @@ class _Gathering:
     is_due: bool = False
 
 
-@dataclass(slots=True)
-class _Running:
-    native: NativeJob
-    first: Task
-    settlements: list[Callable[[float], None]]  # One for each task that the job began with.
-    tasks: list[Task]
-    started: float
-    expected_seconds: float
-
-
 class Scheduler:
     """A stream is one flow of the fair queue, and so are a connection's calls to one target."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._queue = FairQueue[Task]()
-        self._running: dict[Job, _Running] = {}
+        self._running: set[Job] = set()
         self._loads: defaultdict[str, _TargetLoad] = defaultdict(_TargetLoad)
         self._gatherings: dict[BatchRule, _Gathering] = {}
         self._recheck: asyncio.TimerHandle | None = None
@@ -75,18 +64,22 @@ class Scheduler:
             return 0.0
         wait = self._queue.seconds_ahead(call.caller, call.stream or target) / workers
         if len(self._running) >= workers:
-            end = min(each.started + each.expected_seconds for each in self._running.values())
+            end = min(each.started + each.expected_seconds for each in self._running)
             wait += max(end - perf_counter(), 0)
         return wait
 
     def submit(self, task: Task) -> None:
         """The task's `done` is resolved once it has run or failed, unless it is cancelled."""
-        call, target = task.call, task.stats.name
+        call, target, rule = task.call, task.stats.name, task.batch_rule
         load = self._loads[target]
-        task.submitted = perf_counter()
-        self._queue.add(task, call.caller, call.stream or target, load.seconds)
         load.tasks += 1
-        if rule := task.batch_rule:
+        task.submitted = perf_counter()
+        # With a free worker and nobody waiting, there are no turns to take.
+        if task.cores is Cores.ANY and len(self._running) < self._pool.size and not self._queue:
+            self._start([task], ())
+            return
+        self._queue.add(task, call.caller, call.stream or target, load.seconds)
+        if rule:
             if rule not in self._gatherings:
                 loop = asyncio.get_running_loop()
                 timer = loop.call_later(rule.max_wait_seconds, self._end_wait, rule)
@@ -105,19 +98,21 @@ class Scheduler:
         if task in self._queue:
             self._queue.remove(task)
             self._leave_gathering(task)
+            if task.batch_rule:
+                # A newer frame may replace this one at once, and must not begin the wait again.
+                asyncio.get_running_loop().call_soon(self._end_gathering_if_empty, task.batch_rule)
             self._loads[task.stats.name].tasks -= 1
             self.dispatch()  # The task may have been holding others back.
         elif job := task.job:
             task.job = None
-            job.tasks.remove(task)
-            if not job.tasks:
-                self._pool.cancel(self._running[job].native)
+            if not any(other.job for other in job.tasks):
+                self._pool.cancel(job.native)
                 job.interrupt()
 
     def dispatch(self) -> None:
         """Starts what can start. Call it when the pool's size has changed."""
         while len(self._running) < self._pool.size and self._queue and (task := self._next()):
-            self._start(task)
+            self._start(*self._take_batch(task))
 
     def _next(self) -> Task | None:
         held_back = False
@@ -140,17 +135,16 @@ class Scheduler:
                 return False
         # A model on all the cores has one set of threads, which two calls would only compete for.
         return task.cores is not Cores.ALL or not any(
-            each.first.cores is Cores.ALL and each.first.stats is task.stats
-            for each in self._running.values()
+            each.cores is Cores.ALL and each.target == task.stats.name for each in self._running
         )
 
     def _must_wait_for_cores(self, task: Task) -> bool:
         now = perf_counter()
         return any(
-            each.first.cores is not Cores.ANY
-            and Cores.ALL in (each.first.cores, task.cores)
+            each.cores is not Cores.ANY
+            and Cores.ALL in (each.cores, task.cores)
             and now - each.started < max(_OVERDUE_SECONDS, _OVERDUE_FACTOR * each.expected_seconds)
-            for each in self._running.values()
+            for each in self._running
         )
 
     def _retry(self) -> None:
@@ -166,10 +160,13 @@ class Scheduler:
             gathering = self._gatherings[rule]
             gathering.tasks -= 1
             gathering.items -= task.items
-            if not gathering.tasks:
-                self._gatherings.pop(rule).timer.cancel()
 
-    def _start(self, first: Task) -> None:
+    def _end_gathering_if_empty(self, rule: BatchRule) -> None:
+        if rule in self._gatherings and not self._gatherings[rule].tasks:
+            self._gatherings.pop(rule).timer.cancel()
+
+    def _take_batch(self, first: Task) -> tuple[list[Task], list[Settle]]:
+        """Takes a task from the queue, and in turn those that can share its job."""
         tasks, settlements = [first], [self._queue.take(first)]
         if rule := first.batch_rule:
             room = rule.max_items - first.items
@@ -182,59 +179,63 @@ class Scheduler:
                 room -= other.items
             for task in tasks:
                 self._leave_gathering(task)
+            self._end_gathering_if_empty(rule)
+        return tasks, settlements
+
+    def _start(self, tasks: list[Task], settlements: Sequence[Settle]) -> None:
+        first, now = tasks[0], perf_counter()
         target = first.stats.name
         load = self._loads[target]
+        workers = self._pool.size if first.cores is Cores.ALL else 1
         # A batch runs until the last of its calls is cancelled.
-        timeout = first.call.time_left() if len(tasks) == 1 else None
+        deadline = first.call.deadline if len(tasks) == 1 else None
         try:
-            job = first.job_for(tasks)
-            native = self._pool.start(
-                job.work, job.args, timeout, target, partial(self._finish, job)
-            )
+            job = first.job_type(tasks)
+            finished = partial(self._finish, job, settlements, workers)
+            timeout = deadline and deadline - now
+            job.native = self._pool.start(*job.work(), timeout, target, finished)
         except Exception as error:  # Such as a MemoryError.
             load.tasks -= len(tasks)
-            _resolve(tasks, error)
+            _fail(tasks, error)
+            for task in tasks:
+                task.done.set_result(None)
             return
         for task in tasks:
             task.job = job
-        expected = load.seconds * len(tasks) / self._workers_of(first)
-        self._running[job] = _Running(native, first, settlements, tasks, perf_counter(), expected)
+        job.started, job.expected_seconds = now, load.seconds * len(tasks) / workers
+        self._running.add(job)
 
-    def _finish(self, job: Job) -> None:
-        running = self._running.pop(job)
-        native, tasks = running.native, running.tasks
-        job.finish()
+    def _finish(self, job: Job, settlements: Sequence[Settle], workers: int) -> None:
+        self._running.remove(job)
+        native, load = job.native, self._loads[job.target]
+        load.tasks -= len(job.tasks)
         # The worker counts as taken until now, so the hand-overs are part of a call's cost.
-        seconds = (perf_counter() - running.started) * self._workers_of(running.first) / len(tasks)
-        load = self._loads[running.first.stats.name]
-        # A usual call is charged the mean, or callers' shares would depend on the cores they got.
-        is_usual = load.seconds / _USUAL_FACTOR < seconds < load.seconds * _USUAL_FACTOR
-        for settle in running.settlements:
+        seconds = (perf_counter() - job.started) * workers / len(job.tasks)
+        for settle in settlements:
+            # A usual call is charged the mean, or shares would depend on which cores callers got.
+            is_usual = load.seconds / _USUAL_FACTOR < seconds < load.seconds * _USUAL_FACTOR
             settle(load.seconds if is_usual else seconds)
-        for task in tasks:
-            if not task.job:
+        try:
+            job.finish()
+        except Exception as error:
+            _fail(job.tasks, error)
+        for task in job.tasks:
+            if task.job and not task.done.done():
+                task.call.queue_seconds = job.started - task.submitted + native.queue_seconds
+                task.call.compute_seconds = native.compute_seconds
+                task.done.set_result(None)
+                if not task.error:
+                    load.seconds += (seconds - load.seconds) * _NEWEST_WEIGHT
+            else:
                 task.error = None  # Nobody will take the error of a cancelled task.
             task.job = None
-            task.call.queue_seconds = running.started - task.submitted + native.queue_seconds
-            task.call.compute_seconds = native.compute_seconds
-        load.tasks -= len(tasks)
-        try:
-            native.raise_if_failed()
-        except Exception as error:
-            _resolve(job.tasks, error)
-        else:
-            if job.tasks:
-                load.seconds += (seconds - load.seconds) * _NEWEST_WEIGHT
-            _resolve(job.tasks)
-        self.dispatch()
-
-    def _workers_of(self, task: Task) -> int:
-        return self._pool.size if task.cores is Cores.ALL else 1
+        if self._queue:
+            self.dispatch()
+        elif settlements:
+            self._queue.forgive()
 
 
-def _resolve(tasks: list[Task], error: Exception | None = None) -> None:
+def _fail(tasks: Sequence[Task], error: Exception) -> None:
+    # A copy has no traceback, which would lead back to the tasks and keep them in a cycle.
     for task in tasks:
-        if not task.done.done():
-            # Each call adds its target's name to its error, so calls cannot share one.
-            task.error = task.error or (error if len(tasks) == 1 else copy(error))
-            task.done.set_result(None)
+        task.error = copy(error)

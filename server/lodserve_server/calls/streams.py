@@ -155,16 +155,12 @@ class _Stream:
             self._path.count_dropped(frame.exchange, frame.skipped)
         size = len(frame.exchange.message)
         call = self._ticket.link.call.for_frame(self._number, frame.timeout)
-        previous = self._pending[-1] if self._pending else None
+        if self._pending:
+            self._drop_if_waiting(self._pending[-1])
         newest = _PendingReply(frame, self._ticket.for_frame(call, size), size)
         self._window_bytes += size
         self._pending.append(newest)
         self._unstarted.append(newest)
-        # The new frame joins the queue before the old one leaves, so the stream keeps its turn.
-        if previous and previous.request:
-            self._start_frames()
-        if previous:
-            self._drop_if_waiting(previous)
         self._start_frames()
         return STREAM_WINDOW_FRAMES if frame.if_dropped is None else STREAM_WINDOW_LATEST_FRAMES
 

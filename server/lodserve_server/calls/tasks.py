@@ -3,8 +3,9 @@
 import asyncio
 import enum
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
+from lodserve_kernels._native import Job as NativeJob
 from lodserve_server.calls.stats import TargetStats
 from lodserve_server.context import CallContext
 
@@ -14,7 +15,7 @@ class Cores(enum.Enum):
 
     ANY = "any free worker"
     ONE = "a free worker, while no other job has all the cores"
-    ALL = "all the cores, but for those that tasks of ANY take"
+    ALL = "all the cores; only operators may run beside it"
 
 
 class BatchRule(NamedTuple):
@@ -25,14 +26,41 @@ class BatchRule(NamedTuple):
     max_wait_seconds: float
 
 
+class Job:
+    """What one worker runs. This class runs the kernel of one task."""
+
+    # The scheduler sets these as it starts the job.
+    native: NativeJob
+    started: float
+    expected_seconds: float
+
+    def __init__(self, tasks: Sequence["Task"]) -> None:
+        first = tasks[0]
+        self.tasks = tasks
+        self.target = first.stats.name
+        self.cores = first.cores
+
+    def work(self) -> tuple[str | Callable[..., object], tuple[object, ...]]:
+        """A kernel's name or a function, and its arguments."""
+        return self.tasks[0].work, self.tasks[0].args
+
+    def interrupt(self) -> None:
+        """Stops work that does not look for the pool's cancellation itself."""
+
+    def finish(self) -> None:
+        """Called on the event loop once the worker is done. Raises if the whole job failed."""
+        self.native.raise_if_failed()
+
+
 class Task:
     """An operator's call, which runs a kernel. Other kinds of target have subclasses."""
 
+    job_type: Callable[[Sequence[Any]], Job] = Job
     cores = Cores.ANY
     batch_rule: BatchRule | None = None
     items = 1  # Its part of a batch's `max_items`.
     error: Exception | None = None
-    job: "Job | None" = None  # While it runs.
+    job: Job | None = None  # Set while it runs and is not cancelled.
 
     def __init__(
         self, work: Any, args: tuple[object, ...], call: CallContext, stats: TargetStats
@@ -44,30 +72,9 @@ class Task:
         self.submitted = 0.0
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    def job_for(self, tasks: Sequence[Self]) -> "Job":
-        """`tasks` are this one and the others of its batch."""
-        return Job(tasks, self.work, self.args)
-
     def raise_if_failed(self) -> None:
         try:
             if self.error:
                 raise self.error
         finally:
             self.error = None  # The traceback leads back to this task, which would make a cycle.
-
-
-class Job:
-    """The pool calls `work`, a kernel's name or a function, with `args`."""
-
-    def __init__(
-        self, tasks: Sequence[Task], work: str | Callable[..., object], args: tuple[object, ...]
-    ) -> None:
-        self.tasks = list(tasks)  # A task that is cancelled leaves the list.
-        self.work = work
-        self.args = args
-
-    def interrupt(self) -> None:
-        """Stops work that does not look for the pool's cancellation itself."""
-
-    def finish(self) -> None:
-        """Called on the event loop once the worker is done."""

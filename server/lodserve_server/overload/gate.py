@@ -105,7 +105,8 @@ class Gate:
         """Whether a stream with `started` unanswered frames may start another.
 
         Streams slow down rather than fill the queue, which would refuse everyone's calls. A place
-        is kept for each open stream, and a stream's turns are wasted unless it has frames ready.
+        is kept for each open stream. Of the rest, streams may fill half, and a further quarter
+        goes to those with too few frames started to use their share of the workers.
         """
         workers, spare = self._workers.size, max(self._settings.max_queue - self.streams, 0)
         share = spare // 2 if started > workers else spare * 3 // 4
@@ -126,15 +127,18 @@ class Gate:
 
     def _screen(self, call: CallContext) -> bool:
         """Refuses a call unread, or returns whether shedding made an exception for it."""
-        self._start_timer()
+        if self._timer is None:
+            self._start_timer()
         if self._stopping.is_set():
             raise self._logged(UnavailableError("the server is stopping"))
         if self._pressure:
             raise self._logged(OverloadedError(SHORT_OF_MEMORY))
-        if not self._shedding.refuses(self.in_flight / self._workers.size, call.time_left()):
+        shedding, caller = self._shedding, call.caller
+        if not shedding.is_on:
             return False
-        caller = call.caller
-        if not (self._shedding.may_spare() and self._is_light(caller) and self._has_place(caller)):
+        if not shedding.refuses(self.in_flight / self._workers.size, call.time_left()):
+            return False
+        if not (shedding.may_spare() and self._is_light(caller) and self._has_place(caller)):
             raise self._logged(OverloadedError(_SHEDDING))
         return True
 
@@ -159,11 +163,10 @@ class Gate:
             log.warning("refusing calls unread", extra=facts)
         return error
 
-    def _note_message(self, size: int) -> None:
-        if size > _LARGE_MESSAGE:
-            self._gauge.note_large_message()
-            # Other uploads kept growing while gRPC assembled this message, so check memory now.
-            self._check()
+    def _note_large_message(self) -> None:
+        self._gauge.note_large_message()
+        # Other uploads kept growing while gRPC assembled this message, so check memory now.
+        self._check()
 
     def _start_timer(self) -> None:
         """One timer watches every call, since a timer for each would slow small calls."""
@@ -195,26 +198,26 @@ class Gate:
 class Ticket:
     """What one call or frame holds of the server: a place in the queue, and bytes."""
 
-    __slots__ = ("_gate", "_has_place", "_size", "call")
+    __slots__ = ("_gate", "_has_place", "_missed_timeout", "_size", "call")
 
     def __init__(self, gate: Gate, call: CallContext) -> None:
         self.call = call
         self._gate = gate
         self._size = 0
         self._has_place = False
+        self._missed_timeout: float | None = None
 
     def admit(self, wait_seconds: float) -> None:
         """Takes a place in the queue, for a call that can expect to wait so long in it."""
         gate, caller = self._gate, self.call.caller
-        if not gate._has_place(caller):
-            self._note_refused()
+        if gate.in_flight >= gate._settings.max_queue and not gate._has_place(caller):
             raise OverloadedError(
                 f"the server is busy: its queue is full (--max-queue {gate._settings.max_queue})"
             )
         # In a queue longer than the timeouts, every call would start just in time to be cancelled.
         left = self.call.time_left() if wait_seconds else None
         if left is not None and wait_seconds > left * _SHARE_OF_TIMEOUT_FOR_WAITING:
-            self._note_refused(left)
+            self._missed_timeout = left
             raise OverloadedError(
                 f"the server is busy: this call would wait about {wait_seconds:.2g} s "
                 f"of the {left:.2g} s that it has left"
@@ -231,7 +234,6 @@ class Ticket:
             limit = f"--max-in-flight-size is {byte_size(gate.max_bytes)}"
             if size > gate.max_bytes:
                 raise TooLargeError(f"inputs and outputs take {byte_size(size)}, but {limit}")
-            self._note_refused()
             raise OverloadedError(
                 f"the server is busy: other calls hold {byte_size(others)}, "
                 f"this one needs {byte_size(size)}, and {limit}"
@@ -248,9 +250,6 @@ class Ticket:
             gate.in_flight -= 1
             if others := gate._in_flight_by_caller.pop(self.call.caller) - 1:
                 gate._in_flight_by_caller[self.call.caller] = others
-
-    def _note_refused(self, timeout: float | None = None) -> None:
-        """A stream's frames are read in any case, so refusing one starts no shedding."""
 
 
 class CallTicket(Ticket):
@@ -273,7 +272,9 @@ class CallTicket(Ticket):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OverloadedError) and not self.is_query:
+            self._gate._shedding.note_refused(self._request_size, self._missed_timeout)
         if not self._is_replying:
             self._close(None)
 
@@ -287,7 +288,8 @@ class CallTicket(Ticket):
         self._request_size = len(request)
         if self._was_spared:
             gate._shedding.note_spared(len(request))
-        gate._note_message(len(request))
+        if len(request) > _LARGE_MESSAGE:
+            gate._note_large_message()
         return request
 
     def reply_with(self, reply: bytes) -> bytes:
@@ -297,9 +299,6 @@ class CallTicket(Ticket):
         self._is_replying = True
         self._gate.clients.sending[self] = monotonic()
         return reply
-
-    def _note_refused(self, timeout: float | None = None) -> None:
-        self._gate._shedding.note_refused(self._request_size, timeout)
 
     def _close(self, _: object) -> None:
         self.hold(0)
@@ -368,6 +367,6 @@ class StreamTicket:
             message = await self.link.read()
         finally:
             waiting.pop(self, None)
-        if message:
-            self._gate._note_message(len(message))
+        if message and len(message) > _LARGE_MESSAGE:
+            self._gate._note_large_message()
         return message

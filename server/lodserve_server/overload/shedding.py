@@ -15,19 +15,18 @@ class Shedding:
     """Of an unread call, only its deadline and its caller are known: not its size or its target."""
 
     def __init__(self) -> None:
-        self._crowded_at: float | None = None
+        self.is_on = False
+        self._crowded_at = 0.0
         self._all_until = 0.0
         self._hurried_until = 0.0
         self._hurried_timeout = 0.0
         self._spares_from = 0.0
 
     def refuses(self, calls_per_worker: float, timeout: float | None) -> bool:
-        if self._crowded_at is None:
-            return False
         now = monotonic()
         if calls_per_worker <= _SHORT_QUEUE:
             if now - self._crowded_at > _CALM_SECONDS:
-                self._crowded_at, self._all_until, self._hurried_until = None, 0, 0
+                self.is_on, self._all_until, self._hurried_until = False, 0, 0
             return False
         self._crowded_at = now
         if now < self._all_until:
@@ -36,7 +35,7 @@ class Shedding:
         return is_hurried and now < self._hurried_until
 
     def start(self, seconds: float) -> None:
-        self._crowded_at = monotonic()
+        self.is_on, self._crowded_at = True, monotonic()
         self._all_until = max(self._all_until, self._crowded_at + seconds)
 
     def note_refused(self, size: int, timeout: float | None = None) -> None:
@@ -45,7 +44,7 @@ class Shedding:
         if timeout is None:
             self.start(seconds)
             return
-        self._crowded_at = monotonic()
+        self.is_on, self._crowded_at = True, monotonic()
         self._hurried_until = max(self._hurried_until, self._crowded_at + seconds)
         self._hurried_timeout = 2 * timeout  # The request took some of its time to arrive.
 
