@@ -41,7 +41,8 @@ class Rig:
         except asyncio.CancelledError:
             self.scheduler.cancel(task)
             raise
-        task.raise_if_failed()
+        if task.error:
+            raise task.take_error()
         return plan.results(())["Out"].data.tolist()
 
     def globals(self):

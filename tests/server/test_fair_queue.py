@@ -32,7 +32,7 @@ def shares(callers, workers=2, calls=4000):
             send(index)
     answered = None
     for _ in range(calls):
-        while len(running) < workers and queue:
+        while len(running) < workers and queue.waiting:
             item = next(iter(queue))
             seconds = callers[item[1]].seconds * jitter.uniform(0.9, 1.1)
             heapq.heappush(running, (now + seconds, item, seconds, queue.take(item)))

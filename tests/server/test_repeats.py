@@ -59,7 +59,7 @@ def test_a_repeated_call_is_not_decoded():
             for size in range(10):
                 request = encode_request("softmax", {"X": np.float32([size, 0])}, None, None)
                 exchange = Watched(request, server.settings.limits, RegionAccess(None, ""))
-                reply = await server.path.answer(Link(request), lambda *_, made=exchange: made)
+                reply = await server.path.answer(lambda *_, made=exchange: made, Link(request))
                 assert decode_reply(reply)["Out"].data[1] == pytest.approx(1 / (1 + np.exp(size)))
 
     asyncio.run(main())

@@ -99,13 +99,8 @@ class _Flow(_Account, Generic[_Item]):
 class FairQueue(Generic[_Item]):
     def __init__(self) -> None:
         self._connections = _Level[_Level[_Flow[_Item]]](lambda: _Level(_Flow))
-        self._places: dict[_Item, tuple[_Level[_Flow[_Item]], _Flow[_Item], float]] = {}
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def __contains__(self, item: _Item) -> bool:
-        return item in self._places
+        # Each item that waits, with its two accounts and its cost.
+        self.waiting: dict[_Item, tuple[_Level[_Flow[_Item]], _Flow[_Item], float]] = {}
 
     def __iter__(self) -> Iterator[_Item]:
         """The item whose turn it is comes first. Start again after taking one."""
@@ -118,18 +113,18 @@ class FairQueue(Generic[_Item]):
         flows = self._connections.add(connection, cost)
         own = flows.add(flow, cost)
         own.items[item] = None
-        self._places[item] = flows, own, cost
+        self.waiting[item] = flows, own, cost
 
     def remove(self, item: _Item) -> None:
         """Takes an item out at no charge."""
-        flows, own, cost = self._places.pop(item)
+        flows, own, cost = self.waiting.pop(item)
         del own.items[item]
         flows.remove(own, cost)
         self._connections.remove(flows, cost)
 
     def take(self, item: _Item) -> Settle:
         """Takes an item out to serve it. Its accounts are charged the expected cost."""
-        flows, own, cost = self._places[item]
+        flows, own, cost = self.waiting[item]
         self._connections.charge(flows, cost)
         flows.charge(own, cost)
         self.remove(item)

@@ -54,7 +54,7 @@ class RequestPath:
         self._repeats = Repeats(catalog)
         self._logs_successes = log.isEnabledFor(logging.DEBUG)
 
-    async def answer(self, link: Link, exchange_for: Callable[[bytes, str], Exchange]) -> bytes:
+    async def answer(self, exchange_for: Callable[[bytes, str], Exchange], link: Link) -> bytes:
         """Returns the reply to a unary call. `exchange_for` gets the message and the peer."""
         call, unknown = link.call, self._stats.unknown
         try:
@@ -109,7 +109,8 @@ class RequestPath:
         task, resumed = request.task, perf_counter()
         call, stats = task.call, task.stats
         try:
-            task.raise_if_failed()
+            if task.error:
+                raise task.take_error()
             if preparation := request.preparation:
                 preparation.encode()
                 self._repeats.learn(preparation)

@@ -54,7 +54,7 @@ class Scheduler:
 
     def queue_depth(self) -> int:
         """Any thread may ask."""
-        return len(self._queue)
+        return len(self._queue.waiting)
 
     def expected_wait(self, target: str, call: CallContext) -> float:
         """The seconds that a new call would wait, counting only the work that goes before it."""
@@ -75,7 +75,8 @@ class Scheduler:
         load.tasks += 1
         task.submitted = perf_counter()
         # With a free worker and nobody waiting, there are no turns to take.
-        if task.cores is Cores.ANY and len(self._running) < self._pool.size and not self._queue:
+        has_worker = len(self._running) < self._pool.size
+        if has_worker and task.cores is Cores.ANY and not self._queue.waiting:
             self._start([task], ())
             return
         self._queue.add(task, call.caller, call.stream or target, load.seconds)
@@ -89,13 +90,13 @@ class Scheduler:
         self.dispatch()
 
     def is_waiting(self, task: Task) -> bool:
-        return task in self._queue
+        return task in self._queue.waiting
 
     def cancel(self, task: Task) -> None:
         """A job stops once all its tasks are cancelled. A Python step runs on, on its worker."""
         task.done.cancel()
         task.error = None
-        if task in self._queue:
+        if task in self._queue.waiting:
             self._queue.remove(task)
             self._leave_gathering(task)
             if task.batch_rule:
@@ -111,7 +112,9 @@ class Scheduler:
 
     def dispatch(self) -> None:
         """Starts what can start. Call it when the pool's size has changed."""
-        while len(self._running) < self._pool.size and self._queue and (task := self._next()):
+        while (
+            len(self._running) < self._pool.size and self._queue.waiting and (task := self._next())
+        ):
             self._start(*self._take_batch(task))
 
     def _next(self) -> Task | None:
@@ -229,7 +232,7 @@ class Scheduler:
             else:
                 task.error = None  # Nobody will take the error of a cancelled task.
             task.job = None
-        if self._queue:
+        if self._queue.waiting:
             self.dispatch()
         elif settlements:
             self._queue.forgive()

@@ -36,6 +36,7 @@ class TargetStats:
         self.dropped_frames = 0
         self.duration = Histogram()
         self.stages = {stage: Histogram() for stage in Timings._fields}
+        self._per_call = (self.duration, *self.stages.values())
         self.steps: defaultdict[str, Histogram] = defaultdict(Histogram)
 
     def record_steps(self, seconds: Mapping[str, float]) -> None:
@@ -44,12 +45,10 @@ class TargetStats:
 
     def record_success(self, seconds: float, timings: Timings) -> None:
         self.requests["OK"] += 1
-        self.duration.observe(seconds)
-        decode, queue, compute, encode = self.stages.values()
-        decode.observe(timings.decode)
-        queue.observe(timings.queue)
-        compute.observe(timings.compute)
-        encode.observe(timings.encode)
+        # This is `observe` written out, since every small call would pay for five calls of it.
+        for histogram, spent in zip(self._per_call, (seconds, *timings), strict=False):
+            histogram.counts[bisect_left(BOUNDS_SECONDS, spent)] += 1
+            histogram.sum += spent
 
 
 class CallStats:

@@ -49,7 +49,7 @@ class Streams:
         self._stopping = stopping
         self._numbers = itertools.count(1)
 
-    async def serve(self, link: Link, framing: Framing[Any]) -> None:
+    async def serve(self, framing: Framing[Any], link: Link) -> None:
         """When the server stops, a stream answers the frames that it has read, and then fails."""
         with self._gate.enter_stream(link) as ticket:
             stream = _Stream(self._path, self._gate, framing, ticket, next(self._numbers))

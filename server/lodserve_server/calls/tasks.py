@@ -72,9 +72,8 @@ class Task:
         self.submitted = 0.0
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    def raise_if_failed(self) -> None:
-        try:
-            if self.error:
-                raise self.error
-        finally:
-            self.error = None  # The traceback leads back to this task, which would make a cycle.
+    def take_error(self) -> Exception:
+        """The error's traceback will lead back to this task, so the task must not keep it."""
+        error, self.error = self.error, None
+        assert error
+        return error

@@ -21,12 +21,12 @@ _RETRY_PUSHBACK_MS = "100"
 class CallIO:
     """Implements `Link`, and counts the call's messages."""
 
-    __slots__ = ("_context", "_counts", "call", "interruption", "peer")
+    __slots__ = ("_counts", "call", "context", "interruption", "peer")
 
     after_reply = staticmethod(after_reply)
 
     def __init__(self, context: Context, counts: RpcCounts) -> None:
-        self._context = context
+        self.context = context
         self._counts = counts
         self.interruption: LodserveError | None = None
         self.peer = caller = context.peer()
@@ -37,7 +37,7 @@ class CallIO:
 
     async def read(self) -> bytes | None:
         # gRPC never frees the message of a read that was cancelled.
-        message = await uninterrupted(self._context.read())
+        message = await uninterrupted(self.context.read())
         if not isinstance(message, bytes):
             return None
         self._counts.received += 1
@@ -45,7 +45,7 @@ class CallIO:
 
     async def write(self, message: bytes) -> None:
         try:
-            await self._context.write(message)
+            await self.context.write(message)
         except grpc.aio.InternalError:
             # The caller has gone. gRPC would log this error with a traceback, but no cancellation.
             raise asyncio.CancelledError from None
@@ -54,12 +54,12 @@ class CallIO:
     async def interrupt(self, error: LodserveError) -> None:
         self.interruption = error
         with suppress(grpc.aio.BaseError):
-            await uninterrupted(self._context.abort(*status_of(error)))
+            await uninterrupted(self.context.abort(*status_of(error)))
 
     async def abort(self, status: Status) -> NoReturn:
         """Ends the call from its own handler."""
         try:
-            await uninterrupted(self._context.abort(*status))
+            await uninterrupted(self.context.abort(*status))
         except grpc.aio.InternalError:
             raise asyncio.CancelledError from None
 

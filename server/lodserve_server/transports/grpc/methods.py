@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
@@ -31,11 +32,11 @@ class Method(NamedTuple):
 
 
 def inference(path: RequestPath, exchange_for: Callable[[bytes, str], Exchange]) -> Method:
-    return _method("unary", lambda io, _: path.answer(io, exchange_for))
+    return _method("unary", partial(path.answer, exchange_for))
 
 
 def inference_stream(streams: Streams, framing: Framing[Any]) -> Method:
-    return _method("bidi_stream", lambda io, _: streams.serve(io, framing))
+    return _method("bidi_stream", partial(streams.serve, framing))
 
 
 def query(
@@ -46,7 +47,7 @@ def query(
 ) -> Method:
     """A method from message to message that answers at once, even on a busy or stopping server."""
 
-    async def answer(io: CallIO, context: Context) -> bytes:
+    async def answer(io: CallIO) -> bytes:
         with gate.enter_query(io) as ticket:
             request = await ticket.receive()
             if check_peer:
@@ -63,10 +64,10 @@ def watch(
 ) -> Method:
     """A query with a stream of replies, which ends only when the server stops."""
 
-    async def answer(io: CallIO, context: Context) -> None:
+    async def answer(io: CallIO) -> None:
         with gate.enter_query_stream(io) as ticket:
             request = _parse(request_type, await ticket.receive_request())
-            await _send_all(method(request, context), ticket)
+            await _send_all(method(request, io.context), ticket)
         # If the stream ended before the calls did, watchers would ask again in a loop.
         await gate.drained()
 
@@ -82,22 +83,22 @@ def query_stream(
         while (message := await ticket.receive()) is not None:
             yield _parse(request_type, message)
 
-    async def answer(io: CallIO, context: Context) -> None:
+    async def answer(io: CallIO) -> None:
         with gate.enter_query_stream(io) as ticket:
-            await _send_all(method(requests(ticket), context), ticket)
+            await _send_all(method(requests(ticket), io.context), ticket)
 
     return _method("bidi_stream", answer)
 
 
-def _method(kind: str, answer: Callable[[CallIO, Context], Awaitable[Any]]) -> Method:
+def _method(kind: str, answer: Callable[[CallIO], Awaitable[Any]]) -> Method:
     counts, is_unary = RpcCounts(kind), kind == "unary"
 
     async def handle(requests: object, context: Context) -> Any:
         io = CallIO(context, counts)
         try:
-            reply = await answer(io, context)
+            reply = await answer(io)
         except BaseException as error:
-            counts.count_end(_code_of(error, io, context))
+            counts.count_end(_code_of(error, io))
             if not isinstance(error, LodserveError):
                 raise
             status = status_of(error)
@@ -125,9 +126,9 @@ async def _send_all(replies: AsyncIterable[Message], ticket: StreamTicket) -> No
         await ticket.send(reply.SerializeToString())
 
 
-def _code_of(error: BaseException, io: CallIO, context: Context) -> str:
+def _code_of(error: BaseException, io: CallIO) -> str:
     if isinstance(error, asyncio.CancelledError):
         return abandonment(io.call).code
     if isinstance(error, grpc.aio.AbortError):
-        return context.code().name
+        return io.context.code().name
     return error.code if isinstance(error, LodserveError) else "UNKNOWN"
