@@ -46,7 +46,7 @@ install_checked(_native)
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/ops/*.cpp)
 if(LODSERVE_COVERAGE)
   set(hook ../tests/fuzz/coverage.cpp)
-  set_property(SOURCE ${kernel_sources} src/runtime/census.cpp
+  set_property(SOURCE ${kernel_sources} src/runtime/field_counter.cpp
     APPEND PROPERTY COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
   set_property(SOURCE ${hook} PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
   list(APPEND kernel_sources ${hook})

@@ -12,7 +12,7 @@ def test_peek_skips_a_field_of_the_wrong_wire_type_as_protobuf_does(stray):
     assert picked.target == RunRequest.FromString(message).target == "softmax"
 
 
-def test_the_census_does_not_take_the_fields_of_an_unknown_group_for_ours():
+def test_the_field_counter_does_not_take_the_fields_of_an_unknown_group_for_ours():
     group = b"\x73" + b"\x12\x01\x31" + b"\x74"  # Its field 2 would be a truncated tensor.
     assert not RunRequest.FromString(group).inputs
     screen(RunRequest, group, Limits())

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "runtime/census.h"
+#include "runtime/field_counter.h"
 #include "runtime/kernel_call.h"
 #include "runtime/library.h"
 #include "runtime/pool.h"
@@ -194,10 +194,11 @@ NB_MODULE(_native, module) {
       .def("queue_depth", &PythonPool::queue_depth)
       .def("workers", &PythonPool::workers);
 
-  nb::class_<Census>(module, "Census")
-      .def(nb::init<const std::vector<Census::Row>&, const std::vector<int64_t>&>())
-      .def("take",
-           [](const Census& census, nb::bytes message) { return census.take(view_of(message)); });
+  nb::class_<FieldCounter>(module, "FieldCounter")
+      .def(nb::init<const std::vector<FieldCounter::Row>&, const std::vector<int64_t>&>())
+      .def("count", [](const FieldCounter& counter, nb::bytes message) {
+        return counter.count(view_of(message));
+      });
   module.def("pick_fields",
              [](nb::bytes message, uint16_t numbers, int64_t most) -> std::optional<nb::bytes> {
                const std::optional<std::string> picked =

@@ -1,8 +1,8 @@
 """A queue that takes turns among connections, and among each connection's flows.
 
 This is start-time fair queuing, on two levels. Each connection and each flow has an account of the
-worker time that it has used, and the lowest account goes next. Time not used is not saved up: an
-account that joins the queue is first raised to the level's clock, which follows those served.
+worker time that it has used, and the lowest account goes next. Little unused time is saved up:
+an account that joins the queue is first raised to the level's clock, which follows those served.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -50,7 +50,9 @@ class _Level(_Account, Generic[_Member]):
                 self.members = {key: each for key, each in self.members.items() if each.length}
             member = self.members[key] = self._new_member()
         if not member.length:
-            member.used, member.seconds = max(member.used, self._clock), 0.0
+            # One item of credit lets a caller below its share go first, even straight after a turn.
+            credit = 0.0 if member.is_new else cost
+            member.used, member.seconds = max(member.used, self._clock - credit), 0.0
             self.waiting.append(member)
         member.length += 1
         member.seconds += cost

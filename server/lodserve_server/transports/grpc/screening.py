@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from lodserve_kernels._native import Census, pick_fields
+from lodserve_kernels._native import FieldCounter, pick_fields
 from lodserve_kernels.limits import Limits
 from lodserve_kernels.plan import Output
 from lodserve_proto import codec
@@ -47,7 +47,7 @@ _Message = TypeVar("_Message", bound=Message)
 
 def screen(kind: type[Message], message: bytes, limits: Limits) -> None:
     """Raises an error if the encoded request is malformed or exceeds a limit."""
-    verdict = _field_counter(kind.DESCRIPTOR, limits).take(message)
+    verdict = _field_counter(kind.DESCRIPTOR, limits).count(message)
     if verdict == _MALFORMED:
         raise codec.malformed(kind)
     if verdict != _WITHIN_LIMITS:
@@ -108,9 +108,9 @@ def screen_reply(outputs: Mapping[str, Output], limits: Limits, *, as_lists: boo
 
 
 @cache
-def _field_counter(request: Any, limits: Limits) -> Census:
+def _field_counter(request: Any, limits: Limits) -> FieldCounter:
     maximum = [getattr(limits, limit) for limit, _ in _COUNTERS.values()]
-    return Census(list(_counting_rules(request)), maximum)
+    return FieldCounter(list(_counting_rules(request)), maximum)
 
 
 def _counting_rules(request: Any) -> Iterator[tuple[int, int, int, int, int, bool, bool]]:

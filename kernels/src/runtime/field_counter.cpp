@@ -1,4 +1,4 @@
-#include "runtime/census.h"
+#include "runtime/field_counter.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -50,24 +50,25 @@ int64_t count_packed(std::string_view content, int wire_type) {
 
 }  // namespace
 
-Census::Census(const std::vector<Row>& rows, const std::vector<int64_t>& limits) : rules_(1) {
+FieldCounter::FieldCounter(const std::vector<Row>& rows, const std::vector<int64_t>& limits)
+    : rules_(1) {
   for (size_t index = 0; index < limits.size(); ++index) limits_.at(index) = limits[index];
   for (const auto& [type, number, wire_type, child, count, is_local, is_data] : rows) {
     // Children come after their parents, which bounds the recursion.
     if (type < 0 || (child != 0 && child <= type) || count < 0 || count >= kCounts) {
-      throw std::invalid_argument("a rule of the census is out of range");
+      throw std::invalid_argument("a rule of the field counter is out of range");
     }
     rules_.resize(std::max<size_t>(rules_.size(), std::max(type, child) + 1));
     rules_[type].at(number) = {wire_type, child, count, is_local, is_data};
   }
 }
 
-int Census::take(std::string_view message) const {
+int FieldCounter::count(std::string_view message) const {
   Counts totals{};
   return walk(message, 0, totals);
 }
 
-int Census::walk(std::string_view message, int type, Counts& totals) const {
+int FieldCounter::walk(std::string_view message, int type, Counts& totals) const {
   static constexpr Rule kUnknown;
   Counts locals{};
   int64_t groups = 0;  // No message of ours has one, so all within them is unknown.
@@ -100,7 +101,7 @@ int Census::walk(std::string_view message, int type, Counts& totals) const {
 
 std::optional<std::string> pick_fields(std::string_view message, uint16_t numbers, int64_t most) {
   // By wire type too: to protobuf, a field of the wrong one is unknown, and replaces nothing.
-  std::array<std::array<std::string_view, kFixed32 + 1>, Census::kNumbers> last;
+  std::array<std::array<std::string_view, kFixed32 + 1>, FieldCounter::kNumbers> last;
   int64_t groups = 0;
   for (Field field; !message.empty() && most > 0; --most) {
     if (!read_field(message, field)) return std::nullopt;

@@ -13,7 +13,7 @@ namespace lodserve {
 
 // Counts what a message holds, and stops at the first count that passes its limit. Count 0 is of
 // the bytes that are not data. screening.py derives the rules from the message's descriptor.
-class Census {
+class FieldCounter {
  public:
   static constexpr int kFine = -1, kMalformed = -2;
   static constexpr int kCounts = 8, kNumbers = 16;
@@ -21,10 +21,10 @@ class Census {
   // The message type (0 is the outermost) and the field's number; then the members of Rule.
   using Row = std::tuple<int, int, int, int, int, bool, bool>;
 
-  Census(const std::vector<Row>& rows, const std::vector<int64_t>& limits);
+  FieldCounter(const std::vector<Row>& rows, const std::vector<int64_t>& limits);
 
   // The index of a count that is past its limit, or kFine or kMalformed.
-  int take(std::string_view message) const;
+  int count(std::string_view message) const;
 
  private:
   using Counts = std::array<int64_t, kCounts>;
