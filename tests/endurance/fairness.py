@@ -24,7 +24,7 @@ LEAST_KEPT = 0.95
 MOST_SERVICE_TIMES = 3
 MOST_DIFFERENCE = 0.1
 DEADLINE = 2.0
-WARM_UP_SECONDS = 1.0
+START_SECONDS = 4  # For the callers to start and connect.
 
 FRAME = {"X": np.zeros((128, 128), np.float32)}
 MODEL = """
@@ -71,7 +71,7 @@ def camera(address, start, end):
     taken = []
 
     def frames():
-        for due in np.arange(start, end, 1 / FRAMES_PER_SECOND):
+        for due in np.arange(max(start, time.time()), end, 1 / FRAMES_PER_SECOND):
             time.sleep(max(due - time.time(), 0))
             taken.append(time.time())
             yield FRAME
@@ -99,7 +99,7 @@ def occasional(address, start, end):
 
 
 def together(address, seconds, *callers):
-    start = time.time() + 2 * WARM_UP_SECONDS
+    start = time.time() + START_SECONDS
     with ProcessPoolExecutor(len(callers), multiprocessing.get_context("spawn")) as processes:
         running = [processes.submit(f, address, start, start + seconds, *a) for f, *a in callers]
         return [each.result() for each in running]
