@@ -170,7 +170,9 @@ def check_oip_walker(message):
 def check_screening(kind, name, message):
     """Whatever protobuf reads, the native walkers read alike."""
     if whole := parsed(kind, message):
-        assert outcome(screen, kind, message, ANY_SIZE) is None, "the field counter refuses the message"
+        assert outcome(screen, kind, message, ANY_SIZE) is None, (
+            "the field counter refuses the message"
+        )
         picked = outcome(peek, kind, message, field_mask(kind, name), ANY_SIZE)
         assert getattr(picked, name, None) == getattr(whole, name), f"peek gives {picked}"
 

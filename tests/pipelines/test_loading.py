@@ -131,8 +131,8 @@ def test_an_attribute_keeps_the_operators_range(tmp_path, keys):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "pipeline.toml").write_text("format = 2\nnovelty = true")
-    with pytest.raises(InvalidArgumentError, match="format = 2, but this version"):
+    (tmp_path / "pipeline.toml").write_text("format = 3\nnovelty = true")
+    with pytest.raises(InvalidArgumentError, match="format = 3, but this version"):
         load(tmp_path)
 
 

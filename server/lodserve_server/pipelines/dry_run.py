@@ -1,6 +1,7 @@
 """Runs a pipeline on made-up inputs, to find its errors and warm it up before it serves."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, as_tensors, trusted_tensor
 from lodserve_server.pipelines import batches
 from lodserve_server.pipelines.loading import FILE_NAME
+from lodserve_server.pipelines.memory import Reservation
 from lodserve_server.pipelines.pipeline import Observer, Pipeline
-from lodserve_server.pipelines.step import Run
+from lodserve_server.pipelines.step import ExaminingStep, Run, Trace
 from lodserve_server.pipelines.steps.operator import OperatorStep
 from lodserve_server.pipelines.table import inside
 
@@ -20,14 +22,19 @@ from lodserve_server.pipelines.table import inside
 _BATCH_POSITIONS = {"Index", "MaxIndex"}
 
 
-def dry_run(pipeline: Pipeline, observe: Observer | None = None) -> Run:
+def dry_run(
+    pipeline: Pipeline, observe: Observer | None = None, memory: Reservation | None = None
+) -> Run:
     """Runs the pipeline once, and narrows each output's declaration to the dtype and rank seen."""
     signature = pipeline.signature
     assert signature.example
     with inside(f"{signature.name}/{FILE_NAME}: dry run"):
         try:
-            run = Run(signature.check(as_tensors(signature.example.inputs), {}))
-            outputs = pipeline.run(run, observe)
+            run = Run(
+                signature.check(as_tensors(signature.example.inputs), {}),
+                memory=memory or Reservation(),
+            )
+            outputs = _examine(pipeline, run, observe)
             if pipeline.batching:
                 with inside("batching"):
                     _check_batching(pipeline, run, outputs)
@@ -44,6 +51,23 @@ def dry_run(pipeline: Pipeline, observe: Observer | None = None) -> Run:
     return run
 
 
+def _examine(pipeline: Pipeline, run: Run, observe: Observer | None) -> dict[str, Tensor]:
+    """Makes the first pass, and lets the steps test their guesses on what it saw."""
+    values = {name: run.arguments[name] for name in pipeline.signature.inputs}
+
+    def record(step: str, outputs: Mapping[str, Tensor | list[Tensor]]) -> None:
+        values.update({f"{step}.{slot}": value for slot, value in outputs.items()})
+        if observe:
+            observe(step, outputs)
+
+    outputs = pipeline.run(run, record)
+    for name, step in pipeline.steps.items():
+        if isinstance(step, ExaminingStep):
+            with inside(f"step {name}"):
+                step.examine(name, Trace(run, pipeline.steps, values))
+    return outputs
+
+
 def _check_batching(pipeline: Pipeline, run: Run, alone: dict[str, Tensor]) -> None:
     """Raises an error unless two joined requests get the same results as each gets alone."""
     for name, key in pipeline.results.items():
@@ -55,11 +79,11 @@ def _check_batching(pipeline: Pipeline, run: Run, alone: dict[str, Tensor]) -> N
         raise InvalidArgumentError("every input must have the same number of items")
     other = run.arguments | {n: _varied(run.arguments[n]) for n in pipeline.signature.inputs}
     try:
-        other_alone = pipeline.run(Run(other))
+        other_alone = pipeline.run(Run(other, memory=run.memory))
     except LodserveError:  # The pipeline may refuse the varied inputs, so use the example twice.
         other, other_alone = run.arguments, alone
     joined = batches.join(pipeline.signature, [other, run.arguments])
-    parts = batches.split(pipeline.run(Run(joined)), [items] * 2)
+    parts = batches.split(pipeline.run(Run(joined, memory=run.memory)), [items] * 2)
     for got, want in zip(parts, [other_alone, alone], strict=True):
         for name in want:
             if not _alike(got[name].data, want[name].data):

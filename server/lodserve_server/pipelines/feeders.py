@@ -12,8 +12,9 @@ from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, trusted_tensor
 from lodserve_proto.wording import byte_size
+from lodserve_server.pipelines.metered_model import MeteredModel
 from lodserve_server.pipelines.step import Run
-from lodserve_server.runtimes.model import Model, ModelPort
+from lodserve_server.runtimes.model import ModelPort
 
 # Padding a sequence by this many positions costs less than another run of the model.
 _CHEAP_PADDING_LENGTH = 8
@@ -23,7 +24,7 @@ _CHEAP_PADDING_LENGTH = 8
 class Feeder(ABC):
     """Runs a model on a batch of any size, in as many parts as the model needs."""
 
-    _model: Model
+    _model: MeteredModel
     _ports: dict[str, ModelPort]
     _fixed_batch: int  # This is 0 if the model takes any batch size.
     _max_batch: int

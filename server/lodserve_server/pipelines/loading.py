@@ -10,6 +10,8 @@ from lodserve_kernels.signature import Example, Signature, Slot
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import shown
 from lodserve_server.pipelines.declarations import InputDeclaration, read_attr, read_input
+from lodserve_server.pipelines.findings import Findings
+from lodserve_server.pipelines.memory import Reservation
 from lodserve_server.pipelines.pipeline import Batching, Pipeline
 from lodserve_server.pipelines.scope import Resources, Scope
 from lodserve_server.pipelines.step import Step
@@ -23,7 +25,7 @@ from lodserve_server.pipelines.table import Table, inside
 from lodserve_server.pipelines.text_files import read_text
 
 FILE_NAME = "pipeline.toml"
-FORMAT = 1
+FORMAT = 2  # The newest. Every older one is read too.
 
 # A step's kind is given by which of these keys it has.
 _STEP_KINDS: dict[str, Callable[[Table, Scope], Step]] = {
@@ -45,12 +47,15 @@ _TOML_HINTS = {
 }
 
 
-def load_pipeline(folder: Path, resources: Resources) -> Pipeline:
+def load_pipeline(
+    folder: Path, resources: Resources, memory: Reservation | None = None
+) -> Pipeline:
     """Reads and checks a pipeline, and opens its models. `dry_run` is what first runs it."""
     with inside(f"{folder.name}/{FILE_NAME}"):
         document = _read_document(folder / FILE_NAME)
         latency = document.choice("threads", "throughput", "latency") == "latency"
-        scope = Scope(folder, resources, latency=latency)
+        findings = Findings(document.require("format", int))
+        scope = Scope(folder, resources, findings, memory or Reservation(), latency=latency)
         inputs = _read_inputs(document, scope)
         _read_attrs(document, scope)
 
@@ -77,6 +82,7 @@ def load_pipeline(folder: Path, resources: Resources) -> Pipeline:
             results,
             latency,
             _read_batching(document, steps, scope),
+            findings,
         )
 
 
@@ -91,9 +97,9 @@ def _read_document(path: Path) -> Table:
     _check_integers(document.values)
     if "format" not in document.values:
         raise InvalidArgumentError(f"the file must start with format = {FORMAT}")
-    if (version := document.require("format", int)) != FORMAT:
+    if (version := document.require("format", int)) not in range(1, FORMAT + 1):
         raise InvalidArgumentError(
-            f"format = {version}, but this version of lodserve reads format {FORMAT}"
+            f"format = {version}, but this version of lodserve reads formats 1 to {FORMAT}"
         )
     document.allow(_KEYS)
     for section in ("inputs", "steps", "outputs"):

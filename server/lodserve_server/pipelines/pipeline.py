@@ -12,6 +12,7 @@ from lodserve_kernels.signature import Signature
 from lodserve_proto.attributes import Attribute
 from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveError
 from lodserve_proto.tensor import Tensor, Tensors
+from lodserve_server.pipelines.findings import Findings
 from lodserve_server.pipelines.step import Run, Step, is_ctrl_c
 
 Observer = Callable[[str, Mapping[str, Tensor | list[Tensor]]], None]
@@ -35,6 +36,7 @@ class Pipeline:
     results: dict[str, str]  # The key of each output.
     latency: bool
     batching: Batching | None
+    findings: Findings
     _dead_after: dict[str, list[str]] = field(init=False)
 
     def __post_init__(self) -> None:

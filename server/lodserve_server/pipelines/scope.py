@@ -10,6 +10,8 @@ from lodserve_kernels.signature import Attr, Slot
 from lodserve_proto.attributes import Attribute, as_attributes
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import shown, unknown_name
+from lodserve_server.pipelines.findings import Findings
+from lodserve_server.pipelines.memory import Reservation
 
 _FETCHED_FILES = ("model.onnx", "tokenizer.json", "labels.json")
 
@@ -49,7 +51,17 @@ class Scope:
     Each value has a key, which is an input's name or "step.Output".
     """
 
-    def __init__(self, folder: Path, resources: Resources, *, latency: bool) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        resources: Resources,
+        findings: Findings,
+        memory: Reservation,
+        *,
+        latency: bool,
+    ) -> None:
+        self.findings = findings
+        self.memory = memory  # A step takes from it what loading its files will need.
         self.folder = folder
         self.resources = resources
         self.latency = latency

@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from lodserve_kernels.signature import Slot
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.context import CallContext
+from lodserve_server.pipelines.memory import Reservation
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Run:
     arguments: dict[str, Any]  # Checked inputs and attributes, by name.
     # The calls that it serves: several for a batch, and none for a dry run.
     calls: Sequence[CallContext] = ()
+    memory: Reservation = field(default_factory=Reservation)
     # While a step cannot check for cancellation itself, another thread may call this to stop it.
     interrupt: Callable[[], None] | None = None
     step_seconds: dict[str, float] = field(default_factory=dict)
@@ -34,6 +36,21 @@ class Step(Protocol):
     def outputs(self) -> list[Slot]: ...
 
     def run(self, inputs: Tensors, run: Run) -> Mapping[str, Tensor | list[Tensor]]: ...
+
+
+class Trace(NamedTuple):
+    """What the first pass of a dry run saw."""
+
+    run: Run
+    steps: Mapping[str, Step]
+    values: Mapping[str, Any]  # Every input and every step's outputs, by key.
+
+
+@runtime_checkable
+class ExaminingStep(Protocol):
+    """A step that has guesses to test at load. It reports to its scope's findings."""
+
+    def examine(self, name: str, trace: Trace) -> None: ...
 
 
 def is_ctrl_c(error: BaseException) -> bool:

@@ -33,3 +33,6 @@ class Model(Protocol):
 
     def run(self, feeds: Mapping[str, Array], run: Interruptible) -> list[Array]:
         """Returns an array for each of `outputs`."""
+
+    def release_memory(self, feeds: Mapping[str, Array]) -> None:
+        """Frees what the run on `feeds` left behind, once its results have been copied."""

@@ -5,10 +5,12 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.wording import unknown_name
 from lodserve_server.pipelines.feeders import RowFeeder, SequenceFeeder
+from lodserve_server.pipelines.metered_model import MeteredModel
 from lodserve_server.pipelines.scope import Scope
 from lodserve_server.pipelines.step import Run, single
 from lodserve_server.pipelines.table import Table
 from lodserve_server.runtimes.onnx_runtime import OnnxModel
+from lodserve_server.runtimes.onnx_session import bytes_to_open
 
 _KEYS = ["model", "input", "inputs", "max_batch", "sequence_axis", "mask", "min_length"]
 
@@ -18,7 +20,9 @@ class ModelStep:
         table.allow(_KEYS)
         resources = scope.resources
         cpus = resources.fast_cpus if scope.latency else ()
-        model = OnnxModel(scope.file(table.require("model", str)), cpus, pin=resources.pin)
+        path = scope.file(table.require("model", str))
+        scope.memory.take(bytes_to_open(path), f"loading {path.name}")
+        model = MeteredModel(OnnxModel(path, cpus, pin=resources.pin))
         self._ports = {port.name: port for port in model.inputs}
         self._mask = table.find("mask", str)
         min_length = table.integer("min_length", 1, least=1)
