@@ -87,6 +87,43 @@ def test_large_and_lopsided_resizes_on_workers(shape, size, sampling):
     np.testing.assert_allclose(out[0], resized(image, *size, sampling), atol=1e-3)
 
 
+@pytest.mark.usefixtures("every_isa")
+@pytest.mark.parametrize(("channels", "dtype"), [(1, "float32"), (1, "uint8"), (3, "uint8")])
+@given(st.lists(images, min_size=1, max_size=2), sides, sides, st.data())
+def test_luma_and_uint8_match_the_reference(channels, dtype, batch, height, width, data):
+    layout = data.draw(st.sampled_from(["NCHW", "NHWC"]))
+    # These levels take values past both ends of uint8.
+    levels = {"scale": 1.0, "mean": [40.0, 0.0, -9.0][:channels], "std": [0.7]}
+    style = data.draw(styles) | levels
+    attrs = {"size": [height, width], "fit": "letterbox", "layout": layout, "pad_value": 77}
+    form = {"channels": channels, "dtype": dtype}
+    outs = run("prepare_image", {"Image": batch}, attrs | style | form)["Out"].data
+    assert outs.dtype == dtype
+    outs = outs.transpose(0, 2, 3, 1) if layout == "NCHW" else outs
+    for image, out in zip(batch, outs, strict=True):
+        (rows, columns), (top, left) = placement(image.shape[:2], (height, width), "letterbox", 0)
+        want = np.full((height, width, 3), 77.0)
+        pixels = resized(image, rows, columns, style["sampling"])
+        want[top : top + rows, left : left + columns] = pixels
+        want = normalised(want, style)
+        if channels == 1:
+            want = want @ [[0.299], [0.587], [0.114]]
+        assert out.shape == want.shape
+        if dtype == "uint8":
+            np.testing.assert_allclose(out, want.clip(0, 255), atol=0.5 + 1e-3)
+        else:
+            np.testing.assert_allclose(out, want, atol=1e-3)
+
+
+@pytest.mark.usefixtures("every_isa")
+@pytest.mark.parametrize("channels", [1, 3])
+def test_uint8_holds_the_plain_pixels_by_default(channels):
+    image = noise(200, 301, channels)
+    attrs = {"size": [200, 301], "layout": "NHWC", "channels": channels, "dtype": "uint8"}
+    out = run_on_workers(3, "prepare_image", {"Image": image}, attrs)["Out"].data
+    np.testing.assert_array_equal(out, image[None], strict=True)
+
+
 @pytest.mark.parametrize("count", [0, 1, 3])
 def test_a_tensor_of_rank_four_is_a_batch(count):
     batch, other = noise(count, 5, 7, 3), noise(4, 2)
@@ -170,6 +207,8 @@ def test_no_images_give_no_cut_outs():
         ({}, {"size": [4, 0]}, "size[1] = 0"),
         ({}, {"short_side": 4}, "short_side = 4, but needs fit = 'center_crop'"),
         ({}, {"mean": [0, 0]}, "mean has 2 entries"),
+        ({}, {"channels": 2}, "channels = 2, but must be 1 or 3"),
+        ({}, {"channels": 1, "std": [1, 2, 3]}, "std has 3 entries, but must have 1, as channels"),
         ({}, {"std": [1, 0, 1]}, "std[1] = 0"),
         ({}, {"scale": 1e38}, "must give finite float32 values"),
     ],

@@ -10,6 +10,7 @@ from lodserve_proto.tensor import Tensor
 # Beyond any JPEG. It bounds the filter tables, and keeps products of sides exact.
 MAX_SIDE = 1 << 16
 SAMPLINGS = ("bilinear", "antialias", "bicubic")
+DEFAULT_SCALE = 1 / 255
 SCRATCH_PER_IMAGE = 96
 STEPS_PER_RESIZE = 2048  # As in resampler.h.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -33,7 +34,7 @@ STYLE_ATTRS = (
         choices=SAMPLINGS,
     ),
     Attr("swap_rb", bool, "Swaps the first and third channels: RGB to BGR, or back.", False),
-    Attr("scale", float, "Each value is `(pixel * scale - mean) / std`.", 1 / 255),
+    Attr("scale", float, "Each value is `(pixel * scale - mean) / std`.", DEFAULT_SCALE),
     Attr("mean", float, "One value, or one for each output channel.", [0.0], is_list=True),
     Attr("std", float, "One value, or one for each output channel.", [1.0], is_list=True),
 )
@@ -57,12 +58,18 @@ def image_shapes(tensors: list[Tensor]) -> tuple[int, Array]:
 
 
 def style_args(
-    sampling: str, swap_rb: bool, scale: float, mean: list[float], std: list[float]
+    sampling: str,
+    swap_rb: bool,
+    scale: float,
+    mean: list[float],
+    std: list[float],
+    channels: int = 3,
 ) -> tuple[int, bool, Array]:
     """The kernel's arguments. The array has each channel's gain, then each channel's bias."""
     for name, values in (("mean", mean), ("std", std)):
-        if len(values) not in (1, 3):
-            raise InvalidArgumentError(f"{name} has {len(values)} entries, but must have 1 or 3")
+        if len(values) not in (1, channels):
+            allowed = "1 or 3" if channels == 3 else "1, as channels = 1"
+            raise InvalidArgumentError(f"{name} has {len(values)} entries, but must have {allowed}")
     if 0 in std:
         raise InvalidArgumentError(f"std[{std.index(0)}] = 0, but must not be 0")
     gains = [scale / std[c % len(std)] for c in range(3)]

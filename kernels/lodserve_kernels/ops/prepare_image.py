@@ -2,6 +2,7 @@ import numpy as np
 
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._pixels import (
+    DEFAULT_SCALE,
     IMAGE,
     MAX_SIDE,
     SCRATCH_PER_IMAGE,
@@ -17,6 +18,12 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 
 _FITS = ("stretch", "letterbox", "letterbox_top_left", "center_crop")
+_KERNELS = {
+    (3, "float32"): "prepare_image",
+    (3, "uint8"): "prepare_image_uint8",
+    (1, "float32"): "prepare_luma",
+    (1, "uint8"): "prepare_luma_uint8",
+}
 
 
 @operator(
@@ -32,7 +39,12 @@ _FITS = ("stretch", "letterbox", "letterbox_top_left", "center_crop")
         ),
     ],
     outputs=[
-        Slot("Out", "`[N, 3, height, width]`, or `[N, height, width, 3]`.", rank=(4, 4)),
+        Slot(
+            "Out",
+            "`[N, channels, height, width]`, or `[N, height, width, channels]`.",
+            ("float32", "uint8"),
+            rank=(4, 4),
+        ),
         Slot(
             "Transform",
             "`[N, 6]`: `scale_x, scale_y, offset_x, offset_y, source_width, source_height`. "
@@ -54,6 +66,22 @@ _FITS = ("stretch", "letterbox", "letterbox_top_left", "center_crop")
         *STYLE_ATTRS,
         Attr("pad_value", float, "The padding, as a pixel value.", 114.0, minimum=0, maximum=255),
         Attr("layout", str, "The order of the axes of `Out`.", "NCHW", choices=("NCHW", "NHWC")),
+        Attr(
+            "channels",
+            int,
+            "3, or 1 for luma: `0.299 R + 0.587 G + 0.114 B`, taken after `swap_rb`.",
+            3,
+            minimum=1,
+            maximum=3,
+        ),
+        Attr(
+            "dtype",
+            str,
+            "The type of `Out`. `uint8` is rounded and clamped to 0..255. If `scale`, `mean` and "
+            "`std` all have their defaults, it holds the plain pixel values.",
+            "float32",
+            choices=("float32", "uint8"),
+        ),
     ],
     lod="LoD is dropped.",
     example=Example(
@@ -74,6 +102,8 @@ def prepare_image(
     std: list[float],
     pad_value: float,
     layout: str,
+    channels: int,
+    dtype: str,
 ) -> Plan:
     """Resizes and normalises images into one batch for a model, in a single pass.
 
@@ -93,15 +123,19 @@ def prepare_image(
         raise InvalidArgumentError(
             f"short_side = {short_side}, but needs fit = 'center_crop', not {fit!r}"
         )
+    if channels == 2:
+        raise InvalidArgumentError("channels = 2, but must be 1 or 3")
+    if dtype == "uint8" and (scale, *mean, *std) == (DEFAULT_SCALE, 0, 1):
+        scale = 1.0  # The default scale would round every pixel to 0 or 1.
     count, shapes = image_shapes(Image)
     sources = None if SourceSize is None else _checked_sources(SourceSize.data, count)
     channels_last = layout == "NHWC"
-    out = Output((count, *size, 3) if channels_last else (count, 3, *size))
-    style = style_args(sampling, swap_rb, scale, mean, std)
+    out = Output((count, *size, channels) if channels_last else (count, channels, *size), dtype)
+    style = style_args(sampling, swap_rb, scale, mean, std, channels)
     placing = (sources, *size, _FITS.index(fit), short_side, pad_value, channels_last)
     return Plan(
         {"Out": out, "Transform": Output((count, 6))},
-        "prepare_image",
+        _KERNELS[channels, dtype],
         ([image.data for image in Image], shapes, *style, *placing, WORK_LIMIT),
         steps=STEPS_PER_RESIZE * count,
         scratch=SCRATCH_PER_IMAGE * count,

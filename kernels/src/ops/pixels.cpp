@@ -85,35 +85,101 @@ Axis visible_part(double extent, int64_t resized, int64_t offset, int64_t out) {
   }
 }
 
-// Fills one output image: the resized pixels from (left, top) on, and padding around them.
-void paint(WorkBudget& budget, float* out, Size size, bool channels_last, const Resize& resize,
-           int64_t left, int64_t top, float pad_value) {
-  const int64_t width = size.width, plane = channels_last ? width : size.height * width;
-  parallel_for(budget.context(), size.height, 3 * width, [&](int64_t begin, int64_t end) {
+// Overwrites the first of three planes with their luma (BT.601), at the first channel's levels.
+void merge_to_luma(float* planes, int64_t width, const Style& style) {
+  const float gain = style.gain(0), bias = style.bias(0);
+  for (int64_t x = 0; x < width; ++x) {
+    // Weighing the differences from green keeps a grey pixel exact.
+    const float red = planes[x], green = planes[width + x], blue = planes[2 * width + x];
+    planes[x] = (green + 0.299f * (red - green) + 0.114f * (blue - green)) * gain + bias;
+  }
+}
+
+void write_values(float* out, const float* values, int64_t count) {
+  std::copy_n(values, count, out);
+}
+
+void write_values(uint8_t* out, const float* values, int64_t count) {
+  using namespace simd;
+  using U16 = uint16_t __attribute__((vector_size(2 * kLanes)));
+  using U8 = uint8_t __attribute__((vector_size(kLanes)));
+  const auto rounded = [](F32 vector) {
+    const I32 whole = __builtin_convertvector(min(max(vector, F32{}), splat(255)) + 0.5f, I32);
+    return __builtin_convertvector(__builtin_convertvector(whole, U16), U8);
+  };
+  int64_t x = 0;
+  for (; x + kLanes <= count; x += kLanes) {
+    const U8 bytes = rounded(load(values + x));
+    std::memcpy(out + x, &bytes, kLanes);
+  }
+  const U8 rest = rounded(load_first(values + x, count - x, 0));
+  for (int lane = 0; x + lane < count; ++lane) out[x + lane] = rest[lane];
+}
+
+// Where the resized pixels lie in an output image, and the pixel value around them.
+struct Canvas {
+  Size size;
+  bool channels_last;
+  int64_t left, top;
+  float pad_value;
+};
+
+// Writes row `y` of the canvas, with its three channels `plane` values apart.
+void paint_row(float* row, int64_t plane, int64_t y, const Canvas& canvas, const Resize& resize,
+               Resampler& resampler) {
+  const bool inside = y >= canvas.top && y < canvas.top + resize.down.count;
+  for (int c = 0; c < 3; ++c) {
+    const float pad = canvas.pad_value * resize.style.gain(c) + resize.style.bias(c);
+    float* channel = row + c * plane;
+    std::fill(channel, channel + canvas.left, pad);
+    std::fill(channel + canvas.left + (inside ? resize.across.count : 0),
+              channel + canvas.size.width, pad);
+  }
+  if (inside) resampler.write_row(y - canvas.top, row + canvas.left, plane);
+}
+
+// Fills one output image. Every form but planar float colour passes through a line of scratch.
+template <class T, int kChannels>
+void paint(WorkBudget& budget, T* out, const Canvas& canvas, const Resize& resize,
+           const Style& style) {
+  constexpr bool kFloatColour = std::is_same_v<T, float> && kChannels == 3;
+  const int64_t height = canvas.size.height, width = canvas.size.width;
+  parallel_for(budget.context(), height, 3 * width, [&](int64_t begin, int64_t end) {
     WorkMeter meter(budget);
     Resampler resampler(meter, resize);
-    std::vector<float> line(channels_last ? 3 * width : 0);
+    const AlignedFloats scratch(6 * width);
+    float* line = scratch.get();
     for (int64_t y = begin; y < end; ++y) {
-      float* row = channels_last ? line.data() : out + y * width;
-      const bool inside = y >= top && y < top + resize.down.count;
-      for (int c = 0; c < 3; ++c) {
-        const float pad = pad_value * resize.style.gain(c) + resize.style.bias(c);
-        float* channel = row + c * plane;
-        std::fill(channel, channel + left, pad);
-        std::fill(channel + left + (inside ? resize.across.count : 0), channel + width, pad);
+      if constexpr (kFloatColour) {
+        float* row = canvas.channels_last ? line : out + y * width;
+        paint_row(row, canvas.channels_last ? width : height * width, y, canvas, resize, resampler);
+        if (canvas.channels_last) interleave(out + 3 * y * width, line, width);
+      } else {
+        paint_row(line, width, y, canvas, resize, resampler);
+        if (kChannels == 1) merge_to_luma(line, width, style);
+        if (kChannels == 3 && canvas.channels_last) {
+          interleave(line + 3 * width, line, width);
+          write_values(out + 3 * y * width, line + 3 * width, 3 * width);
+          continue;
+        }
+        for (int c = 0; c < kChannels; ++c) {
+          write_values(out + (c * height + y) * width, line + c * width, width);
+        }
       }
-      if (inside) resampler.write_row(y - top, row + left, plane);
-      if (channels_last) interleave(out + 3 * y * width, row, width);
     }
     meter.settle();
   });
 }
 
-void prepare_image(Context& context, float* out, float* transform, Inputs tensors,
-                   In<int64_t> shapes, int64_t sampling, bool swap_rb, In<float> levels,
-                   In<int32_t> source_sizes, int64_t height, int64_t width, int64_t fit_index,
-                   int64_t short_side, float pad_value, bool channels_last, int64_t max_work) {
+template <class T, int kChannels>
+void prepare(Context& context, T* out, float* transform, Inputs tensors, In<int64_t> shapes,
+             int64_t sampling, bool swap_rb, In<float> levels, In<int32_t> source_sizes,
+             int64_t height, int64_t width, int64_t fit_index, int64_t short_side, float pad_value,
+             bool channels_last, int64_t max_work) {
   const Style style{static_cast<Sampling>(sampling), swap_rb, levels};
+  // Luma is taken of the plain pixel values, and gets its levels afterwards.
+  static constexpr float kPlainLevels[] = {1, 1, 1, 0, 0, 0};
+  const Style colours{style.sampling, swap_rb, kChannels == 1 ? In<float>(kPlainLevels) : levels};
   const auto fit = static_cast<Fit>(fit_index);
   WorkBudget budget(context, max_work);
   for (const Pixels& pixels : list_images(tensors, shapes)) {
@@ -127,11 +193,15 @@ void prepare_image(Context& context, float* out, float* transform, Inputs tensor
     const int64_t left = offset_of(fit, resized.width, width);
     const int64_t top = offset_of(fit, resized.height, height);
     const auto [rows, columns] = extent_of(source, pixels);
-    const Resize resize(pixels, style, visible_part(columns, resized.width, left, width),
+    const Resize resize(pixels, colours, visible_part(columns, resized.width, left, width),
                         visible_part(rows, resized.height, top, height));
-    paint(budget, out, {height, width}, channels_last, resize, std::max<int64_t>(0, left),
-          std::max<int64_t>(0, top), pad_value);
-    out += 3 * height * width;
+    const Canvas canvas{{height, width},
+                        channels_last,
+                        std::max<int64_t>(0, left),
+                        std::max<int64_t>(0, top),
+                        pad_value};
+    paint<T, kChannels>(budget, out, canvas, resize, style);
+    out += kChannels * height * width;
     *transform++ = 1.0 * resized.width / source.width;
     *transform++ = 1.0 * resized.height / source.height;
     for (const int64_t value : {left, top, source.width, source.height}) *transform++ = value;
@@ -197,7 +267,15 @@ void crop_boxes(Context& context, float* out, Inputs tensors, In<int64_t> shapes
   });
 }
 
+constexpr auto prepare_image = prepare<float, 3>;
+constexpr auto prepare_image_uint8 = prepare<uint8_t, 3>;
+constexpr auto prepare_luma = prepare<float, 1>;
+constexpr auto prepare_luma_uint8 = prepare<uint8_t, 1>;
+
 LODSERVE_KERNEL(prepare_image);
+LODSERVE_KERNEL(prepare_image_uint8);
+LODSERVE_KERNEL(prepare_luma);
+LODSERVE_KERNEL(prepare_luma_uint8);
 LODSERVE_KERNEL(crop_boxes);
 
 }  // namespace
