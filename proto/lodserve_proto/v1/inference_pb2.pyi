@@ -30,12 +30,14 @@ class RunRequest(_message.Message):
     def __init__(self, target: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, _tensor_pb2.Attribute]] = ..., outputs: _Optional[_Iterable[str]] = ..., value_lists: bool = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "timings")
+    __slots__ = ("outputs", "timings", "version")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     timings: Timings
-    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+    version: str
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., version: _Optional[str] = ...) -> None: ...
 
 class RunStreamRequest(_message.Message):
     __slots__ = ("target", "inputs", "attrs", "outputs", "value_lists", "timeout_seconds", "latest", "wants_receipt", "skipped")
@@ -67,18 +69,20 @@ class RunStreamRequest(_message.Message):
     def __init__(self, target: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, _tensor_pb2.Attribute]] = ..., outputs: _Optional[_Iterable[str]] = ..., value_lists: bool = ..., timeout_seconds: _Optional[float] = ..., latest: bool = ..., wants_receipt: bool = ..., skipped: _Optional[int] = ...) -> None: ...
 
 class RunStreamResponse(_message.Message):
-    __slots__ = ("outputs", "timings", "error", "dropped", "receipt")
+    __slots__ = ("outputs", "timings", "version", "error", "dropped", "receipt")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     timings: Timings
+    version: str
     error: FrameError
     dropped: bool
     receipt: bool
-    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., error: _Optional[_Union[FrameError, _Mapping]] = ..., dropped: bool = ..., receipt: bool = ...) -> None: ...
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., version: _Optional[str] = ..., error: _Optional[_Union[FrameError, _Mapping]] = ..., dropped: bool = ..., receipt: bool = ...) -> None: ...
 
 class FrameError(_message.Message):
     __slots__ = ("code", "reason", "message")
@@ -153,16 +157,24 @@ class StatusResponse(_message.Message):
     def __init__(self, version: _Optional[str] = ..., isa: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., core_plan: _Optional[_Union[CorePlan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., queue_depth: _Optional[int] = ..., in_flight: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[TargetStats, _Mapping]]] = ..., duration_bounds_seconds: _Optional[_Iterable[float]] = ..., pipelines: _Optional[_Iterable[_Union[PipelineStatus, _Mapping]]] = ...) -> None: ...
 
 class PipelineStatus(_message.Message):
-    __slots__ = ("name", "ready", "error", "loaded_at")
+    __slots__ = ("name", "ready", "error", "loaded_at", "version", "warnings", "resident_bytes", "working_bytes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     LOADED_AT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WORKING_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     ready: bool
     error: str
     loaded_at: float
-    def __init__(self, name: _Optional[str] = ..., ready: bool = ..., error: _Optional[str] = ..., loaded_at: _Optional[float] = ...) -> None: ...
+    version: str
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    resident_bytes: int
+    working_bytes: int
+    def __init__(self, name: _Optional[str] = ..., ready: bool = ..., error: _Optional[str] = ..., loaded_at: _Optional[float] = ..., version: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ..., resident_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ...) -> None: ...
 
 class CorePlan(_message.Message):
     __slots__ = ("choice", "reason", "allowed_cpus", "quota_cpus")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
@@ -48,6 +48,7 @@ class PipelineState:
     name: str
     loaded_at: float | None = None  # Unix time; None while no version serves.
     error: str = ""  # Why the folder's current files did not load.
+    warnings: list[str] = field(default_factory=list)
     # The files of the last attempt to load.
     tried: _Fingerprint | None = None
     # The resources that the serving version sized its threads for; None if it has no threads.
@@ -189,19 +190,16 @@ class Watcher:
         if resources is not self._resources:
             self._resources_changed.set()
         log.info("pipeline loaded", extra=fields(pipeline=name))
+        state.warnings = [self._for_clients(text) for text in pipeline.findings.warnings]
+        for warning in state.warnings:
+            log.warning("pipeline has a warning", extra=fields(pipeline=name, warning=warning))
         if name in BY_ANY_NAME:
             log.warning("pipeline hides the operator of its name", extra=fields(pipeline=name))
 
     def _record_failure(self, state: PipelineState, error: BaseException) -> None:
-        """Logs a failed load and keeps its error for Status.
-
-        Clients can read that error, so this machine's folder names are removed from it.
-        """
+        """Logs a failed load and keeps its error for Status."""
         text = str(error) if isinstance(error, LodserveError) else f"{state.name}: {error!r}"
-        for root in (self._root, os.path.realpath(self._root)):
-            text = text.replace(f"{root}{os.sep}", "")
-        text = _ABSOLUTE_FOLDERS.sub("", text[:_MAX_ERROR_LENGTH])
-        state.error = text.encode(errors="replace").decode()  # Status carries only UTF-8.
+        state.error = self._for_clients(text)
         facts = fields(
             pipeline=state.name, error=state.error, old_version_serves=bool(state.loaded_at)
         )
@@ -209,6 +207,13 @@ class Watcher:
         log.error("pipeline failed to load", exc_info=cause, extra=facts)
         if state.loaded_at is None:
             self._catalog.mark_broken(state.name)
+
+    def _for_clients(self, text: str) -> str:
+        """Clients can read errors and warnings, so this removes the machine's folder names."""
+        for root in (self._root, os.path.realpath(self._root)):
+            text = text.replace(f"{root}{os.sep}", "")
+        text = _ABSOLUTE_FOLDERS.sub("", text[:_MAX_ERROR_LENGTH])
+        return text.encode(errors="replace").decode()  # Status carries only UTF-8.
 
     def _remove(self, name: str) -> None:
         self._abandon_load(name)

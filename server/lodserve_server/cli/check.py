@@ -50,6 +50,7 @@ def examine(folder: Path) -> dict[str, Any]:
 
     steps: list[dict[str, Any]] = []
     report: dict[str, Any] = {"name": folder.name, "error": None, "seconds": None, "steps": steps}
+    report |= {"warnings": [], "notes": []}
 
     def observe(name: str, outputs: Mapping[str, Tensor | list[Tensor]]) -> None:
         facts = {slot: _facts(value) for slot, value in outputs.items()}
@@ -69,6 +70,7 @@ def examine(folder: Path) -> dict[str, Any]:
         if not isinstance(error, LodserveError):
             cause = f"{folder.name}/{FILE_NAME}: {type(error).__name__}: {error}"
         return report | {"error": cause + _line_of_code(error, folder)}
+    report |= {"warnings": pipeline.findings.warnings, "notes": pipeline.findings.notes}
     for step in steps:
         step["seconds"] = min(run.step_seconds[step["name"]] for run in runs)
     return report | {"seconds": sum(step["seconds"] for step in steps)}
@@ -128,5 +130,7 @@ def _print(report: dict[str, Any], *, first: bool) -> None:
             cells = ["", ""]
     if rows:
         print_table(["Step", "Time", "Output", "Shape"], rows)
+    print_lines(f"Note: {note}" for note in report["notes"])
+    print_lines(f"Warning: {warning}" for warning in report["warnings"])
     if report["error"]:
         click.echo(escaped(f"Error: {report['error']}"), err=True)

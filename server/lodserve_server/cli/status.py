@@ -73,6 +73,7 @@ def status(
     if state.pipelines:
         click.echo()
         print_table(["Pipeline", "State", "Loaded", "Error"], map(_pipeline, state.pipelines))
+        print_lines(f"Warning: {p.name}: {text}" for p in state.pipelines for text in p.warnings)
     if state.targets:
         click.echo()
         rows = [_target(stats, bounds) for stats in state.targets]

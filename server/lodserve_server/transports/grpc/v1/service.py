@@ -104,6 +104,7 @@ class InferenceService:
                     ready=bool(state.loaded_at),
                     error=state.error,
                     loaded_at=state.loaded_at,
+                    warnings=state.warnings,
                 )
                 for name, state in sorted(backend.pipelines.items())
             ],
