@@ -92,7 +92,7 @@ docs: build ## Regenerate the operator reference
 	$(BIN)/python docs/generate_operators.py > docs/operators.md
 
 .PHONY: overload
-overload: build $(VENV)/.group-test ## Offer a server four times its capacity under a memory cap; needs root and h2load
+overload: build $(VENV)/.group-test $(VENV)/.group-test-models ## Offer a server four times its capacity under a memory cap; needs root and h2load
 	PYTHONPATH=tests $(BIN)/python -m endurance.overload $(ARGS)
 
 .PHONY: fairness

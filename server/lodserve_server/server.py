@@ -37,6 +37,7 @@ from lodserve_server.metrics.pipelines import PipelineCollector
 from lodserve_server.metrics.rpcs import RpcCollector
 from lodserve_server.overload.gate import Gate
 from lodserve_server.overload.memory import MemoryGauge
+from lodserve_server.overload.working_memory import WorkingMemory
 from lodserve_server.settings import Settings
 from lodserve_server.transports.grpc.internals import hang_up
 from lodserve_server.transports.grpc.server import GrpcServer, serving_grpc
@@ -71,14 +72,15 @@ async def _start_backend(
     settings: Settings, stopping: asyncio.Event, stack: AsyncExitStack
 ) -> Backend:
     cores = stack.enter_context(closing(CoreKeeper(settings.cores, pin=not settings.no_pin)))
-    catalog, stats, scheduler = Catalog(), CallStats(), Scheduler(cores.pool)
+    memory = WorkingMemory(cores.pool)
+    catalog, stats, scheduler = Catalog(), CallStats(), Scheduler(cores.pool, memory)
     cores.listeners.append(lambda _: scheduler.dispatch())
     liveness = Liveness(cores.pool, settings.stuck_after)
     _run_beside(stack, cores.keep(), liveness.watch(), liveness.feed_systemd())
-    pipelines = await _load_pipelines(settings, catalog, cores, stack)
+    pipelines = await _load_pipelines(settings, catalog, cores, memory, stack)
 
     # The gauge starts after the pipelines, since their models belong to the size at rest.
-    gauge = MemoryGauge(settings.max_in_flight_size)
+    gauge = MemoryGauge(settings.max_in_flight_size, memory)
     _run_beside(stack, gauge.keep_tidy())
     gate = stack.enter_context(closing(Gate(settings, cores.pool, gauge, stopping, hang_up)))
     path = RequestPath(catalog, gate, scheduler, stats, settings.limits)
@@ -120,12 +122,16 @@ def _run_beside(stack: AsyncExitStack, *chores: Coroutine[None, None, None]) -> 
 
 
 async def _load_pipelines(
-    settings: Settings, catalog: Catalog, cores: CoreKeeper, stack: AsyncExitStack
+    settings: Settings,
+    catalog: Catalog,
+    cores: CoreKeeper,
+    memory: WorkingMemory,
+    stack: AsyncExitStack,
 ) -> Mapping[str, PipelineState]:
     """Returns a live view of their states, once they are warm."""
     if settings.pipelines is None:
         return {}
-    watcher = Watcher(settings.pipelines, resources_for(settings, cores.plan), catalog)
+    watcher = Watcher(settings.pipelines, resources_for(settings, cores.plan), catalog, memory)
     cores.listeners.append(lambda plan: watcher.grant(resources_for(settings, plan)))
     await watcher.load_all()
     _run_beside(stack, watcher.follow_grants())

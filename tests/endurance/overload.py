@@ -294,12 +294,17 @@ async def judge(server, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mix", choices=MIXES, default="mixed")
+    parser.add_argument("--mix", choices=[*MIXES, "models"], default="mixed")
+    parser.add_argument("--minutes", type=float, default=10, help="of the mix `models`")
     parser.add_argument("--waves", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=10, help="of each wave")
     parser.add_argument("--times", type=float, default=4, help="the capacity to offer")
     parser.add_argument("--cap", type=int, default=512, help="the memory, in MiB")
     options = parser.parse_args()
+    if options.mix == "models":
+        from endurance import model_mix  # Only this mix needs Pillow and ONNX Runtime.
+
+        sys.exit("\n".join(model_mix.problems(options.cap, 60 * options.minutes)) or None)
     if not shutil.which("h2load"):
         sys.exit("h2load is missing: install nghttp2-client")
 

@@ -5,12 +5,14 @@ import os
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from lodserve import Client
 from lodserve_server.calls import watcher
 from lodserve_server.calls.catalog import Catalog
+from lodserve_server.overload.working_memory import WorkingMemory
 from support.pipelines import RESOURCES, scaling_model, write_pipeline
 from support.server import PATIENCE_SECONDS, Server, wait_until
 
@@ -101,7 +103,9 @@ def test_scans_that_overlap_loads_leave_no_more_threads(root, monkeypatch):
         return fingerprint(folder)
 
     async def load_while_scanning():
-        watching = watcher.Watcher(root, RESOURCES, Catalog())
+        watching = watcher.Watcher(
+            root, RESOURCES, Catalog(), WorkingMemory(SimpleNamespace(size=1))
+        )
         scans = [asyncio.create_task(watching.watch(0)) for _ in range(2)]
         while len([each for each in watching.states.values() if each.loaded_at]) < 3:
             await asyncio.sleep(0.01)

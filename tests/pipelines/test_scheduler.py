@@ -28,7 +28,7 @@ outputs.Out = "f"
 class Rig:
     def __init__(self, root, server):
         self.catalog, self.scheduler = server.catalog, server.scheduler
-        self.watcher = Watcher(root, RESOURCES, self.catalog)
+        self.watcher = Watcher(root, RESOURCES, self.catalog, server.memory)
         self._stats = CallStats()
 
     async def call(self, inputs, name="mine", context=None, **attrs):

@@ -13,6 +13,7 @@ import lodserve
 from lodserve import AsyncClient, Client
 from lodserve._messages import encode_request
 from lodserve_server.overload import memory
+from lodserve_server.overload.working_memory import WorkingMemory
 from support.memory import peak_resident
 from support.pipelines import write_gate, write_pipeline
 from support.raw import RUN, RUN_STREAM, RawConnection
@@ -120,7 +121,7 @@ def test_frames_that_pile_up_slowly_never_pass_for_the_size_at_rest(monkeypatch)
     monkeypatch.setattr(memory, "memory_limit", lambda: 500 * MIB)
     monkeypatch.setattr(memory, "allocated_bytes", lambda: None)
     monkeypatch.setattr(memory.MemoryGauge, "_resident", lambda _: used)
-    gauge = memory.MemoryGauge(128 * MIB)
+    gauge = memory.MemoryGauge(128 * MIB, WorkingMemory(SimpleNamespace(size=1)))
     for used in range(100 * MIB, 400 * MIB, 4 * MIB):
         gauge.read(quiet=True, streaming=True)
         expected = memory.Pressure.CRITICAL if used > 300 * MIB else memory.Pressure.NONE
@@ -236,7 +237,7 @@ def test_freed_memory_is_kept_only_while_large_messages_come(monkeypatch):
 
     monkeypatch.setattr(memory, "asyncio", SimpleNamespace(sleep=period))
     monkeypatch.setattr(memory, "release_free_memory", lambda: released.append(len(passed)))
-    gauge = memory.MemoryGauge(128 * MIB)
+    gauge = memory.MemoryGauge(128 * MIB, WorkingMemory(SimpleNamespace(size=1)))
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(gauge.keep_tidy())
     assert released == [2, 5]

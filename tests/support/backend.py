@@ -13,6 +13,7 @@ from lodserve_server.calls.stats import CallStats
 from lodserve_server.context import CallContext
 from lodserve_server.overload.gate import Gate
 from lodserve_server.overload.memory import MemoryGauge
+from lodserve_server.overload.working_memory import WorkingMemory
 from lodserve_server.settings import Settings
 
 
@@ -32,11 +33,12 @@ class Link:
 @contextmanager
 def backend(workers=1, **flags):
     settings = Settings(**flags)
-    gauge = MemoryGauge(settings.max_in_flight_size)
+    memory = WorkingMemory(SimpleNamespace(size=workers))
+    gauge = MemoryGauge(settings.max_in_flight_size, memory)
     with (
         closing(Pool([(min(os.sched_getaffinity(0)), 0)] * workers, pin=False)) as pool,
         closing(Gate(settings, pool, gauge, asyncio.Event(), print)) as gate,
     ):
-        catalog, scheduler = Catalog(), Scheduler(pool)
+        catalog, scheduler = Catalog(), Scheduler(pool, memory)
         path = RequestPath(catalog, gate, scheduler, CallStats(), settings.limits)
         yield SimpleNamespace(**locals())

@@ -42,3 +42,8 @@ def _copy_into(memory, array):
 def peak_resident(pid):
     """The most bytes that a process has ever had in memory."""
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
+
+
+def anonymous_resident(pid):
+    """The bytes that a process has in memory now, without those of mapped files."""
+    return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10

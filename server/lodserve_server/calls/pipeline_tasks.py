@@ -1,11 +1,13 @@
 """A pipeline's calls as tasks of the scheduler, and a batch of them as one job."""
 
+import traceback
 from collections.abc import Callable, Sequence
 
 from lodserve_proto.tensor import Tensor
 from lodserve_server.calls.stats import TargetStats
 from lodserve_server.calls.tasks import BatchRule, Cores, Job, Task
 from lodserve_server.context import CallContext
+from lodserve_server.overload.working_memory import WorkingMemory
 from lodserve_server.pipelines import batches
 from lodserve_server.pipelines.pipeline import PipelineCall
 from lodserve_server.pipelines.step import Run
@@ -14,8 +16,11 @@ from lodserve_server.pipelines.step import Run
 class _Batch(Job):
     """One or more calls of a pipeline, which run as one Python job with its kernels inline."""
 
-    def __init__(self, tasks: Sequence["PipelineTask"]) -> None:
-        super().__init__(tasks)
+    def __init__(
+        self, tasks: Sequence["PipelineTask"], memory: WorkingMemory, has_waited: bool
+    ) -> None:
+        super().__init__(tasks, memory, has_waited)
+        self._memory = memory.for_call(has_waited=has_waited)
         self._tasks = tasks
         self._pipeline, self._stats = tasks[0].work.pipeline, tasks[0].stats
         self._current: Run | None = None
@@ -28,7 +33,11 @@ class _Batch(Job):
         if (run := self._current) and (interrupt := run.interrupt):
             interrupt()
 
+    def close(self) -> None:
+        self._memory.close()
+
     def finish(self) -> None:
+        self.close()
         native = self.native
         del self.native  # It holds a method of this job, a cycle that would keep the requests.
         for seconds in self._step_seconds:
@@ -42,14 +51,16 @@ class _Batch(Job):
         for task in tasks:
             try:
                 if not task.done.cancelled():
-                    task.work.outputs = self._run(Run(task.work.arguments, [task.call]))
+                    task.work.outputs = self._run(
+                        Run(task.work.arguments, [task.call], self._memory)
+                    )
             except Exception as error:
                 task.error = error
 
     def _run_together(self, tasks: Sequence["PipelineTask"]) -> bool:
         try:
             joined = batches.join(self._pipeline.signature, [t.work.arguments for t in tasks])
-            outputs = self._run(Run(joined, [task.call for task in tasks]))
+            outputs = self._run(Run(joined, [task.call for task in tasks], self._memory))
             results = batches.split(outputs, [task.items for task in tasks])
         except Exception:
             return False  # Running each call alone finds the one at fault.
@@ -58,9 +69,13 @@ class _Batch(Job):
         return True
 
     def _run(self, run: Run) -> dict[str, Tensor]:
-        self._current = run
+        self._current, held = run, self._memory.held
         try:
             outputs = self._pipeline.run(run)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the steps' values.
+            self._memory.resize(held, "")
+            raise
         finally:
             self._current = None
         self._step_seconds.append(run.step_seconds)

@@ -16,6 +16,7 @@ from lodserve_kernels.pool import Pool
 from lodserve_server.calls.fair_queue import FairQueue, Settle
 from lodserve_server.calls.tasks import BatchRule, Cores, Job, Task
 from lodserve_server.context import CallContext
+from lodserve_server.overload.working_memory import MemoryTakenError, WorkingMemory
 
 _NEWEST_WEIGHT = 0.1
 _USUAL_FACTOR = 2
@@ -44,8 +45,10 @@ class _Gathering:
 class Scheduler:
     """A stream is one flow of the fair queue, and so are a connection's calls to one target."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, memory: WorkingMemory) -> None:
         self._pool = pool
+        self._memory = memory
+        self._awaiting_memory: set[Task] = set()
         self._queue = FairQueue[Task]()
         self._running: set[Job] = set()
         self._loads: defaultdict[str, _TargetLoad] = defaultdict(_TargetLoad)
@@ -99,6 +102,7 @@ class Scheduler:
         if task in self._queue.waiting:
             self._queue.remove(task)
             self._leave_gathering(task)
+            self._note_awaited(task, False)
             if task.batch_rule:
                 # A newer frame may replace this one at once, and must not begin the wait again.
                 asyncio.get_running_loop().call_soon(self._end_gathering_if_empty, task.batch_rule)
@@ -127,11 +131,13 @@ class Scheduler:
             if not self._must_wait_for_cores(task):
                 return task
             held_back = True  # Later tasks would take the cores that this one is waiting for.
-        if held_back and not self._recheck:
+        if (held_back or self._awaiting_memory) and not self._recheck:
             self._recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._retry)
         return None
 
     def _is_ready(self, task: Task) -> bool:
+        if task in self._awaiting_memory and not self._memory.is_free():
+            return False
         if rule := task.batch_rule:
             gathering = self._gatherings[rule]
             if not gathering.is_due and gathering.items < rule.max_items:
@@ -149,6 +155,18 @@ class Scheduler:
             and now - each.started < max(_OVERDUE_SECONDS, _OVERDUE_FACTOR * each.expected_seconds)
             for each in self._running
         )
+
+    def _wait_for_memory(self, task: Task) -> None:
+        """Puts a task back whose run stopped for lack of memory. It will run alone."""
+        call, target = task.call, task.stats.name
+        task.error = task.batch_rule = None
+        self._loads[target].tasks += 1
+        self._queue.add(task, call.caller, call.stream or target, self._loads[target].seconds)
+        self._note_awaited(task, True)
+
+    def _note_awaited(self, task: Task, waits: bool) -> None:
+        (self._awaiting_memory.add if waits else self._awaiting_memory.discard)(task)
+        self._memory.is_awaited = bool(self._awaiting_memory)
 
     def _retry(self) -> None:
         self._recheck = None
@@ -192,12 +210,18 @@ class Scheduler:
         workers = self._pool.size if first.cores is Cores.ALL else 1
         # A batch runs until the last of its calls is cancelled.
         deadline = first.call.deadline if len(tasks) == 1 else None
+        has_waited = first in self._awaiting_memory
+        if has_waited:
+            self._note_awaited(first, False)
+        job = None
         try:
-            job = first.job_type(tasks)
+            job = first.job_type(tasks, self._memory, has_waited)
             finished = partial(self._finish, job, settlements, workers)
             timeout = deadline and deadline - now
             job.native = self._pool.start(*job.work(), timeout, target, finished)
         except Exception as error:  # Such as a MemoryError.
+            if job:
+                job.close()
             load.tasks -= len(tasks)
             _fail(tasks, error)
             for task in tasks:
@@ -223,14 +247,16 @@ class Scheduler:
         except Exception as error:
             _fail(job.tasks, error)
         for task in job.tasks:
-            if task.job and not task.done.done():
+            if not task.job or task.done.done():
+                task.error = None  # Nobody will take the error of a cancelled task.
+            elif task.error and isinstance(task.error, MemoryTakenError):
+                self._wait_for_memory(task)
+            else:
                 task.call.queue_seconds = job.started - task.submitted + native.queue_seconds
                 task.call.compute_seconds = native.compute_seconds
                 task.done.set_result(None)
                 if not task.error:
                     load.seconds += (seconds - load.seconds) * _NEWEST_WEIGHT
-            else:
-                task.error = None  # Nobody will take the error of a cancelled task.
             task.job = None
         if self._queue.waiting:
             self.dispatch()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from lodserve_kernels._native import Job as NativeJob
 from lodserve_server.calls.stats import TargetStats
 from lodserve_server.context import CallContext
+from lodserve_server.overload.working_memory import WorkingMemory
 
 
 class Cores(enum.Enum):
@@ -34,7 +35,8 @@ class Job:
     started: float
     expected_seconds: float
 
-    def __init__(self, tasks: Sequence["Task"]) -> None:
+    def __init__(self, tasks: Sequence["Task"], memory: WorkingMemory, has_waited: bool) -> None:
+        """A kernel takes no working memory, since the gate has counted its buffers."""
         first = tasks[0]
         self.tasks = tasks
         self.target = first.stats.name
@@ -47,6 +49,9 @@ class Job:
     def interrupt(self) -> None:
         """Stops work that does not look for the pool's cancellation itself."""
 
+    def close(self) -> None:
+        """Frees what the job holds. `finish` does so too."""
+
     def finish(self) -> None:
         """Called on the event loop once the worker is done. Raises if the whole job failed."""
         self.native.raise_if_failed()
@@ -55,7 +60,7 @@ class Job:
 class Task:
     """An operator's call, which runs a kernel. Other kinds of target have subclasses."""
 
-    job_type: Callable[[Sequence[Any]], Job] = Job
+    job_type: Callable[[Sequence[Any], WorkingMemory, bool], Job] = Job
     cores = Cores.ANY
     batch_rule: BatchRule | None = None
     items = 1  # Its part of a batch's `max_items`.

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from lodserve_kernels.registry import BY_ANY_NAME
-from lodserve_proto.errors import InvalidArgumentError, LodserveError
+from lodserve_proto.errors import InvalidArgumentError, LodserveError, OverloadedError
 from lodserve_server.calls.catalog import Catalog
 from lodserve_server.logs import fields
-from lodserve_server.pipelines.dry_run import dry_run
-from lodserve_server.pipelines.loading import FILE_NAME, load_pipeline
+from lodserve_server.overload.working_memory import WorkingMemory
+from lodserve_server.pipelines.loading import FILE_NAME
 from lodserve_server.pipelines.pipeline import Pipeline
+from lodserve_server.pipelines.proving import load_and_prove
 from lodserve_server.pipelines.scope import Resources
 
 log = logging.getLogger(__name__)
@@ -62,11 +63,14 @@ class Watcher:
     volumes.
     """
 
-    def __init__(self, root: Path, resources: Resources, catalog: Catalog) -> None:
+    def __init__(
+        self, root: Path, resources: Resources, catalog: Catalog, memory: WorkingMemory
+    ) -> None:
         self.states: dict[str, PipelineState] = {}
         self._root = root.absolute()
         self._resources = resources
         self._catalog = catalog
+        self._memory = memory
         self._loads: dict[str, asyncio.Task[None]] = {}
         self._resources_changed = asyncio.Event()
 
@@ -166,7 +170,7 @@ class Watcher:
         thread = ThreadPoolExecutor(1)
         try:
             pipeline = await asyncio.wrap_future(
-                thread.submit(_load_and_dry_run, folder, resources)
+                thread.submit(_load_and_dry_run, folder, resources, self._memory)
             )
             now = await asyncio.wrap_future(_scanner.submit(_fingerprint, folder))
         except Exception as error:  # No thread could be started.
@@ -176,6 +180,8 @@ class Watcher:
         del self._loads[name]
         if isinstance(pipeline, BaseException):
             self._record_failure(state, pipeline)
+            if isinstance(pipeline, OverloadedError):
+                state.tried = None  # Calls held the memory that it needs, so it is tried again.
             # The traceback is in a reference cycle that holds the models. An idle server never runs
             # the collector, so run it now.
             asyncio.get_running_loop().call_soon(gc.collect)
@@ -222,7 +228,9 @@ class Watcher:
         log.info("pipeline removed", extra=fields(pipeline=name))
 
 
-def _load_and_dry_run(folder: Path, resources: Resources) -> Pipeline | BaseException:
+def _load_and_dry_run(
+    folder: Path, resources: Resources, memory: WorkingMemory
+) -> Pipeline | BaseException:
     """Returns the pipeline, or the error that it failed with.
 
     The error is not raised, because a future treats some errors specially, such as StopIteration.
@@ -230,11 +238,10 @@ def _load_and_dry_run(folder: Path, resources: Resources) -> Pipeline | BaseExce
     with suppress(OSError):  # A model's threads inherit the name, which `top -H` shows.
         Path("/proc/thread-self/comm").write_text("lodserve-model")
     try:
-        pipeline = load_pipeline(folder, resources)
-        dry_run(pipeline)
+        with memory.for_load() as reservation:
+            return load_and_prove(folder, resources, reservation)
     except BaseException as error:  # A panic in a Rust library is not an Exception.
         return error
-    return pipeline
 
 
 def _fingerprint(folder: Path) -> _Fingerprint:

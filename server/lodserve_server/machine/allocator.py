@@ -1,10 +1,14 @@
-"""The tuning and the statistics of glibc's malloc."""
+"""The process's own memory, and the tuning of glibc's malloc."""
 
 import ctypes
+import mmap
+from pathlib import Path
 
+from lodserve_server.machine.kernel_files import read_text
 from lodserve_server.settings import MIB
 
 _LIBC = ctypes.CDLL(None)
+_STATM = Path("/proc/self/statm")
 
 
 def keep_large_blocks() -> None:
@@ -34,3 +38,15 @@ def allocated_bytes() -> int | None:
 def release_free_memory() -> None:
     if malloc_trim := getattr(_LIBC, "malloc_trim", None):
         malloc_trim(0)
+
+
+def resident_bytes() -> int | None:
+    """The process's anonymous memory in RAM. None if the system does not tell."""
+    pages = read_text(_STATM).split()
+    return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else None
+
+
+def settled_bytes() -> int:
+    """The same once freed blocks have been given back, or 0."""
+    release_free_memory()
+    return resident_bytes() or 0

@@ -14,11 +14,11 @@ from lodserve_server.machine.kernel_files import (
     read_text,
 )
 
-# Each row names the limit's file, the usage's file and memory.stat's key for idle file cache.
+# Each row names the limit's file, the usage's file and the prefix of memory.stat's keys.
 # The first row is for cgroup v2, and the second for v1.
 _MEMORY_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 # cgroup v1 writes "no limit" as a number near 2**63.
 _UNLIMITED = 1 << 62
@@ -75,18 +75,21 @@ def temperatures(root: Path = Path("/")) -> list[Temperature]:
     return [reading for reading in readings if not reading.kind.startswith("PMIC")]
 
 
-def memory(root: Path = Path("/")) -> Memory | None:
+def memory(root: Path = Path("/"), *, without_cache: bool = False) -> Memory | None:
     """The lowest limit, a cgroup's or the machine's, and all that counts against that limit.
 
     Idle file cache is left out: it grows to fill any limit, but the kernel frees it on demand.
+    `without_cache` also leaves out the cache of recently read files, such as a model's.
     """
     found = []
     for folder in controller_folders("memory", root):
-        for limit_file, use_file, cache_key in _MEMORY_FILES:
+        for limit_file, use_file, prefix in _MEMORY_FILES:
             limit = positive_int(read_text(folder / limit_file))
             used = positive_int(read_text(folder / use_file))
             if limit and used and limit < _UNLIMITED:
-                cache = _numbers(folder / "memory.stat").get(cache_key, 0)
+                stat = _numbers(folder / "memory.stat")
+                cache = stat.get(f"{prefix}inactive_file", 0)
+                cache += stat.get(f"{prefix}active_file", 0) if without_cache else 0
                 found.append(Memory(max(used - cache, 0), limit))
     kib = _numbers(root / "proc/meminfo")
     if kib.get("MemTotal") and "MemAvailable" in kib:

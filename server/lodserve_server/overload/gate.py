@@ -8,7 +8,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable
 from time import monotonic
-from typing import Protocol, Self
+from typing import Self
 
 from lodserve_proto.errors import (
     CancelledError,
@@ -24,6 +24,7 @@ from lodserve_server.overload.link import Link
 from lodserve_server.overload.memory import SHORT_OF_MEMORY, MemoryGauge, Pressure
 from lodserve_server.overload.shedding import Shedding
 from lodserve_server.overload.slow_clients import Client, HangUp, SlowClientMonitor
+from lodserve_server.overload.working_memory import Workers
 from lodserve_server.settings import MIB, Settings
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 # Uploads over loopback grow by tens of megabytes in this time.
 _CHECK_SECONDS = 0.02
 _LARGE_MESSAGE = 4 * MIB
+_SMALL_CALL = MIB
 # The queue stays short for this time after memory was, or it would fill the memory again at once.
 _SHORT_QUEUE_SECONDS = 2
 # The rest of a timeout is for the work itself, the way back, and the error of the estimate.
@@ -45,11 +47,6 @@ _SHEDDING = (
 )
 # gRPC tells the caller which of these it was, but not the server.
 _NO_REQUEST = "no request came: the caller sent none, went away, or passed --max-message-size"
-
-
-class Workers(Protocol):
-    @property
-    def size(self) -> int: ...
 
 
 class Gate:
@@ -68,6 +65,8 @@ class Gate:
         self.bytes = 0  # Requests, outputs, and replies that are not sent yet.
         self.max_bytes = gauge.max_in_flight
         self.clients = SlowClientMonitor(settings, hang_up)
+        self.working_memory = gauge.working
+        self.working_memory.message_bytes = lambda: self.bytes
         self._settings = settings
         self._workers = workers
         self._gauge = gauge
@@ -237,6 +236,11 @@ class Ticket:
             raise OverloadedError(
                 f"the server is busy: other calls hold {byte_size(others)}, "
                 f"this one needs {byte_size(size)}, and {limit}"
+            )
+        if size > _SMALL_CALL and others + size > gate.working_memory.room_for_messages():
+            raise OverloadedError(
+                f"the server is busy: this call needs {byte_size(size)}, but a large call or a "
+                "pipeline's load has reserved the memory"
             )
         gate.bytes, self._size = others + size, size
 

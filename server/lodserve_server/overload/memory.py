@@ -2,19 +2,16 @@
 
 import asyncio
 import enum
-import mmap
-from pathlib import Path
 
-from lodserve_server.machine.allocator import allocated_bytes, release_free_memory
-from lodserve_server.machine.kernel_files import read_text
+from lodserve_server.machine.allocator import allocated_bytes, release_free_memory, resident_bytes
 from lodserve_server.machine.sensors import memory_limit
+from lodserve_server.overload.working_memory import WorkingMemory
 from lodserve_server.settings import MIB
 
 # Less growth than this can come from one legal message, or from the allocator's own slack.
 _LEAST_ROOM = 128 * MIB
 _LEAST_FREE = 16 * MIB
 _TIDY_SECONDS = 5
-_STATM = Path("/proc/self/statm")
 
 SHORT_OF_MEMORY = "the server is busy: uploads and calls fill its memory (--max-in-flight-size)"
 
@@ -30,10 +27,13 @@ class MemoryGauge:
     """Watches the whole process grow from its size at rest.
 
     Uploads cannot be counted: gRPC tells neither the size of a message that is arriving, nor how
-    much of it has come.
+    much of it has come. Working memory that has been reserved does not count as growth.
     """
 
-    def __init__(self, max_in_flight: int | None) -> None:
+    def __init__(self, max_in_flight: int | None, working: WorkingMemory) -> None:
+        self.working = working
+        self._loaded = working.loaded_bytes
+        self._reserved = 0
         self._limit = memory_limit()
         # gRPC's copies of a message take up to twice its size again.
         self.max_in_flight = max_in_flight or self._limit // 4
@@ -52,6 +52,8 @@ class MemoryGauge:
             await asyncio.sleep(_TIDY_SECONDS)
             if not self._needs_blocks:
                 release_free_memory()
+            if self.working.loaded_bytes:
+                self.working.refresh(is_idle=not self._needs_blocks)
             self._needs_blocks = False
 
     def read(self, *, quiet: bool, streaming: bool) -> Pressure:
@@ -59,9 +61,15 @@ class MemoryGauge:
 
         While `streaming`, it may be unfinished frames instead, so it still counts towards CRITICAL.
         """
+        self._reserved = self.working.reserved()
+        loaded, self._loaded = self.working.loaded_bytes - self._loaded, self.working.loaded_bytes
+        self._at_rest += loaded
+        self._without_streams += loaded
         before, used = self._latest, self._used()
+        # Other threads go on meanwhile, so the larger of two readings counts.
+        self._reserved = max(self._reserved, self.working.reserved())
         self._latest = used
-        if quiet and used - before < MIB and self._pressure(used):
+        if quiet and not self._reserved and used - before < MIB and self._pressure(used):
             self._at_rest = used
             if not streaming:
                 self._without_streams = used
@@ -70,8 +78,12 @@ class MemoryGauge:
         return self._pressure(used)
 
     def _pressure(self, used: int) -> Pressure:
+        is_nearly_full = self._reserved and used > self._limit - self.working.headroom // 2
+        used -= self._reserved
         if used - self._without_streams > self._free(self._without_streams) / 2:
             return Pressure.CRITICAL
+        if is_nearly_full:
+            return Pressure.SEVERE
         growth = used - self._at_rest
         # For a moment, gRPC holds a message that has arrived three times over.
         most = min(1.5 * self._room, self._free(self._at_rest) / 3)
@@ -87,13 +99,13 @@ class MemoryGauge:
         resident = self._resident()
         if not (pressure := self._pressure(resident)):
             return resident
-        if pressure < Pressure.CRITICAL and (allocated := allocated_bytes()) is not None:
+        can_keep = pressure < (Pressure.SEVERE if self._reserved else Pressure.CRITICAL)
+        if can_keep and (allocated := allocated_bytes()) is not None:
             return min(resident, allocated + self._outside_heap)
         release_free_memory()
         return self._resident()
 
     def _resident(self) -> int:
         """The anonymous memory in RAM. The last reading stands while the file cannot be read."""
-        if pages := read_text(_STATM).split():
-            self._last_resident = (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
+        self._last_resident = resident_bytes() or self._last_resident
         return self._last_resident

@@ -3,6 +3,14 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
+
+
+class Footprint(NamedTuple):
+    """A pipeline's memory, as measured when it loaded."""
+
+    resident_bytes: int = 0  # Its models and files, with the libraries that it was first to import.
+    working_bytes: int = 0  # The most that a call of its dry run reserved.
 
 
 class Reservation:
@@ -37,3 +45,8 @@ class Reservation:
     def resize(self, size: int, what: str) -> None:
         self.held = size
         self.peak = max(self.peak, size)
+
+    def keep(self, size: int, owner: object) -> int:
+        """Ends a load that made the process grow by `size`. Returns what stays for `owner`."""
+        self.held = 0
+        return size

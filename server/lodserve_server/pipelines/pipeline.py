@@ -13,6 +13,7 @@ from lodserve_proto.attributes import Attribute
 from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.pipelines.findings import Findings
+from lodserve_server.pipelines.memory import Footprint
 from lodserve_server.pipelines.step import Run, Step, is_ctrl_c
 
 Observer = Callable[[str, Mapping[str, Tensor | list[Tensor]]], None]
@@ -37,6 +38,7 @@ class Pipeline:
     latency: bool
     batching: Batching | None
     findings: Findings
+    footprint: Footprint = field(default_factory=Footprint)
     _dead_after: dict[str, list[str]] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -59,6 +61,8 @@ class Pipeline:
     def run(self, run: Run, observe: Observer | None = None) -> dict[str, Tensor]:
         """Runs every step on the calling thread."""
         values: dict[str, Any] = {name: run.arguments[name] for name in self.signature.inputs}
+        sizes: dict[str, int] = {}  # The request's own inputs are counted at the gate.
+        held = run.memory.held
         for name, step in self.steps.items():
             stop_if_cancelled()
             started = perf_counter()
@@ -77,9 +81,14 @@ class Pipeline:
             run.step_seconds[name] = perf_counter() - started
             if observe:
                 observe(name, outputs)
-            values |= {f"{name}.{slot}": value for slot, value in outputs.items()}
+            for slot in outputs:
+                values[key := f"{name}.{slot}"] = outputs[slot]
+                sizes[key] = _bytes_of(outputs[slot])
+            del inputs, outputs
             for key in self._dead_after[name]:
                 values.pop(key, None)
+                sizes.pop(key, None)
+            run.memory.resize(held + sum(sizes.values()), f"step {name}: keeping its outputs")
         for call in run.calls:
             call.step_seconds = run.step_seconds
         return {name: _look_up(values, key) for name, key in self.results.items()}
@@ -95,6 +104,10 @@ class PipelineCall:
 
     def __call__(self) -> None:
         self.outputs = self.pipeline.run(Run(self.arguments))
+
+
+def _bytes_of(value: Tensor | list[Tensor]) -> int:
+    return sum(each.data.nbytes for each in value) if isinstance(value, list) else value.data.nbytes
 
 
 def _look_up(values: Mapping[str, Any], read: str | list[str]) -> Any:

@@ -34,5 +34,8 @@ class Model(Protocol):
     def run(self, feeds: Mapping[str, Array], run: Interruptible) -> list[Array]:
         """Returns an array for each of `outputs`."""
 
+    def measure(self, feeds: Mapping[str, Array]) -> int:
+        """Runs on `feeds`, and returns the bytes of working memory that it took."""
+
     def release_memory(self, feeds: Mapping[str, Array]) -> None:
         """Frees what the run on `feeds` left behind, once its results have been copied."""

@@ -9,6 +9,7 @@ from typing import Any
 from lodserve_kernels._native import stop_if_cancelled
 from lodserve_proto.dtypes import NUMERIC, Array
 from lodserve_proto.errors import InvalidArgumentError
+from lodserve_server.runtimes.arena import bytes_of_run
 from lodserve_server.runtimes.model import Interruptible, ModelPort
 from lodserve_server.runtimes.onnx_session import import_runtime, open_session
 
@@ -46,6 +47,11 @@ class OnnxModel:
         finally:
             run.interrupt = None
         return results
+
+    def measure(self, feeds: Mapping[str, Array]) -> int:
+        return bytes_of_run(
+            lambda: self._session.run(None, feeds), lambda: self.release_memory(feeds)
+        )
 
     def release_memory(self, feeds: Mapping[str, Array]) -> None:
         """The arena shrinks only at the end of a run, so this makes a run that stops at once."""

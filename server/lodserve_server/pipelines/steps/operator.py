@@ -32,4 +32,7 @@ class OperatorStep:
         self._limits = scope.resources.limits
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
-        return self.operator.plan(inputs, self.attrs.given(run.arguments), self._limits).run_here()
+        plan = self.operator.plan(inputs, self.attrs.given(run.arguments), self._limits)
+        size = plan.scratch + sum(output.nbytes for output in plan.outputs.values())
+        run.memory.take(size, self.operator.signature.name)
+        return plan.run_here()

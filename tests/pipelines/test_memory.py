@@ -1,0 +1,164 @@
+"""Working memory is reserved: a call waits, runs in smaller parts, or is refused by name."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import lodserve
+from lodserve import Client, Tensor
+from lodserve_server.machine import sensors
+from lodserve_server.overload.working_memory import MemoryTakenError, WorkingMemory
+from lodserve_server.pipelines.metered_model import MeteredModel
+from lodserve_server.pipelines.step import Run
+from lodserve_server.runtimes.onnx_runtime import OnnxModel
+from support.memory import anonymous_resident, peak_resident
+from support.pipelines import onnx_model, write_pipeline
+from support.server import Server, wait_until
+
+MIB = 1 << 20
+LIMIT = 384 * MIB
+# The real server, told that it has so much memory and no neighbours.
+SMALL_BOX = f"""
+from lodserve_server.machine import allocator, sensors
+sensors.memory = lambda *_, **__: sensors.Memory(allocator.resident_bytes(), {LIMIT})
+import lodserve_server.__main__
+"""
+SEQUENCES = """
+inputs.X = { type = "float32", shape = [-1, 1], lod_levels = 1, example = [[1], [2], [4]] }
+steps.model = { model = "model.onnx", input = "X", sequence_axis = 1, max_batch = 64 }
+outputs.Out = "model"
+"""
+
+
+def attention(**constants):
+    """Each step's dot products with all steps, squared and summed: it is quadratic in memory."""
+    nodes = [
+        ("Transpose", ["x"], "t", {"perm": [0, 2, 1]}),
+        ("MatMul", ["x", "t"], "pairs", {}),
+        ("Mul", ["pairs", "pairs"], "squares", {}),
+        ("MatMul", ["squares", "x"], "y", {}),
+    ]
+    port = ("float32", ["N", "T", 1])
+    return onnx_model(nodes, {"x": port}, {"y": port}, **constants)
+
+
+def widening(width):
+    """Linear in memory: each element becomes `width` of them for a while."""
+    nodes = [
+        ("MatMul", ["x", "w"], "wide", {}),
+        ("Sigmoid", ["wide"], "active", {}),
+        ("ReduceMax", ["active", "last"], "y", {}),
+    ]
+    port = ("float32", ["N", "T", 1])
+    constants = {"w": np.ones((1, width), np.float32), "last": np.int64([-1])}
+    return onnx_model(nodes, {"x": port}, {"y": port}, **constants)
+
+
+def texts(count, length):
+    return {"X": Tensor.from_sequences([np.ones((length, 1), np.float32)] * count)}
+
+
+@pytest.mark.parametrize(("model", "length"), [(attention(), 4000), (widening(2048), 8000)])
+@pytest.mark.parametrize("items", [1, 2])
+def test_the_estimate_covers_a_run_far_larger_than_the_probes(tmp_path, model, length, items):
+    (tmp_path / "model.onnx").write_bytes(model)
+    opened = OnnxModel(tmp_path / "model.onnx")
+    metered, run = MeteredModel(opened), Run({})
+    metered.run({"x": np.ones((1, 3, 1), np.float32)}, Run({}))
+    feeds = {"x": np.ones((items, length, 1), np.float32)}
+    (result,) = metered.run(feeds, run, items)
+    assert run.memory.held == result.nbytes
+    assert 1 <= run.memory.peak / opened.measure(feeds) < 2
+
+
+@pytest.fixture
+def budget(monkeypatch):
+    monkeypatch.setattr(sensors, "memory", lambda **_: sensors.Memory(0, 512 * MIB))
+    monkeypatch.setattr("lodserve_server.overload.working_memory.resident_bytes", lambda: 192 * MIB)
+    budget = WorkingMemory(SimpleNamespace(size=2))
+    budget.message_bytes = lambda: 0
+    assert budget.room == 256 * MIB  # So each worker's share is 32 MiB.
+    return budget
+
+
+def test_a_small_call_never_waits_for_a_large_one(budget):
+    with budget.for_call() as large, budget.for_call() as other:
+        large.take(224 * MIB, "large")
+        other.take(32 * MIB, "small")
+        with pytest.raises(MemoryTakenError, match="decoding needs 64 MiB"):
+            other.take(32 * MIB, "decoding")
+        with pytest.raises(lodserve.TooLargeError, match=r"more needs 225 MiB .* only 224 MiB"):
+            large.take(MIB, "more")
+        assert not budget.is_free()
+    assert (budget.reserved(), budget.is_free()) == (0, True)
+
+
+def test_a_call_that_has_waited_goes_first_but_does_not_wait_for_requests(budget):
+    with budget.for_call(has_waited=True) as first, budget.for_call() as newer:
+        with pytest.raises(MemoryTakenError):
+            newer.take(33 * MIB, "newer")
+        budget.message_bytes = lambda: 100 * MIB
+        with pytest.raises(lodserve.OverloadedError, match="requests hold 100 MiB") as refusal:
+            first.take(200 * MIB, "first")
+        assert refusal.type is not MemoryTakenError
+
+
+def test_a_loaded_pipeline_takes_room_until_it_is_freed(budget):
+    pipeline = Run({})
+    with budget.for_load() as load:
+        load.take(150 * MIB, "loading")
+        load.keep(100 * MIB, pipeline)
+    assert budget.room == 156 * MIB
+    del pipeline
+    assert budget.room == 256 * MIB
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("small box")
+    write_pipeline(root / "attention", SEQUENCES, model_onnx=attention())
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    command = [sys.executable, "-c", SMALL_BOX]
+    with Server("--pipelines", root, "--reload-interval", 0.05, command=command) as running:
+        yield running
+        assert running.stop() == 0
+        assert "Traceback" not in running.output()
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with Client(server.address, retries=0, timeout=None) as connected:
+        yield connected
+
+
+def test_calls_that_would_not_fit_together_all_get_their_answers(server, client):
+    at_rest = anonymous_resident(server.process.pid)
+    # In one run, the first kind would take 500 MiB. The second takes about 90 MiB an item.
+    calls = [(64, 1000), (1, 3400)] * 3
+    with ThreadPoolExecutor(len(calls)) as threads:
+        results = threads.map(lambda call: client.run("attention", texts(*call)), calls)
+        for (count, length), result in zip(calls, results, strict=True):
+            np.testing.assert_array_equal(result["Out"].data, np.full((count * length, 1), length))
+    assert peak_resident(server.process.pid) < LIMIT
+    wait_until(lambda: anonymous_resident(server.process.pid) < at_rest + 16 * MIB)
+
+
+def test_an_item_that_cannot_fit_is_refused_by_name(client):
+    why = r"^attention: step model: running the model on \[1, 9000, 1\] needs .* of its 384 MiB"
+    with pytest.raises(lodserve.TooLargeError, match=why):
+        client.run("attention", texts(1, 9000))
+
+
+def test_a_reload_that_would_not_fit_is_refused_and_the_old_version_serves(client, root):
+    with (root / "attention/model.onnx").open("r+b") as file:
+        file.truncate(LIMIT)
+    error = wait_until(lambda: client.status().pipelines[0].error)
+    assert "step model: loading model.onnx needs" in error
+    assert client.run("attention", texts(1, 2))["Out"].data.tolist() == [[2], [2]]
