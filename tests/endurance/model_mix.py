@@ -35,25 +35,7 @@ FRAMES_PER_SECOND = 10
 SECONDS_BETWEEN_RELOADS = 8
 SECONDS_TO_REST = 12
 MOST_GROWTH = 0.1
-WORDS = [
-    "a",
-    "cat",
-    "sat",
-    "on",
-    "the",
-    "warm",
-    "roof",
-    "while",
-    "rain",
-    "fell",
-    "over",
-    "seven",
-    "quiet",
-    "boats",
-    "in",
-    "the",
-    "harbour",
-]
+SENTENCE = "a cat sat on the warm roof while rain fell over seven quiet boats in the harbour"
 
 
 def install(root, workloads):
@@ -85,7 +67,10 @@ def texts():
     choose = random.Random(0).choices
     for count, least in [(48, 300), (16, 300), (32, 5), (1, 5)]:
         lengths = np.linspace(least, 300, count, dtype=int)
-        yield f"{count} texts", {"Texts": [" ".join(choose(WORDS, k=n)) for n in lengths]}
+        yield (
+            f"{count} texts",
+            {"Texts": [" ".join(choose(SENTENCE.split(), k=n)) for n in lengths]},
+        )
 
 
 def is_right(result, expected):
