@@ -72,6 +72,8 @@ class _Batch(Job):
         self._current, held = run, self._memory.held
         try:
             outputs = self._pipeline.run(run)
+            size = sum(tensor.data.nbytes for tensor in outputs.values())
+            self._memory.take(size, "copying the outputs into the reply")
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold the steps' values.
             self._memory.resize(held, "")
