@@ -1,6 +1,4 @@
 import filecmp
-import mmap
-import re
 import shlex
 import shutil
 from os.path import abspath, lexists
@@ -17,10 +15,6 @@ from lodserve_server.cli.terminal import escaped, print_lines
 # dimension is large, or a multiple of their stride.
 _FREE_SIZES = (1, 64, 256, 640)
 
-# This matches the protobuf bytes of a tensor's reference to weights in another file. Parsing the
-# model properly would need the onnx package.
-_EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
-
 
 @click.command()
 @click.argument("model", type=click.Path(exists=True, dir_okay=False, path_type=Path))
@@ -35,6 +29,7 @@ def init(model: Path, folder: Path | None, raw: bool) -> None:
     isa.current()  # This raises a clear error in an install without the kernels.
     from lodserve_server.cli.starter import starter_toml
     from lodserve_server.pipelines.loading import FILE_NAME
+    from lodserve_server.runtimes.onnx_files import weight_files
     from lodserve_server.runtimes.onnx_runtime import OnnxModel
 
     folder = folder or Path(model.stem)
@@ -44,8 +39,9 @@ def init(model: Path, folder: Path | None, raw: bool) -> None:
     opened = OnnxModel(model)
     file = model.name if model.parent.resolve() == folder.resolve() else "model.onnx"
     texts = dict.fromkeys(starter_toml(opened, file, raw=raw, free_size=n) for n in _FREE_SIZES)
+    weights = {folder / source.relative_to(model.parent): source for source in weight_files(model)}
     try:
-        _copy({folder / file: model} | {folder / n: model.parent / n for n in _weight_files(model)})
+        _copy({folder / file: model} | weights)
         path.touch(exist_ok=False)
         # The first text comes again at the end, so that it is the one kept if none passes.
         for text in [*texts, next(iter(texts))]:
@@ -64,15 +60,6 @@ def init(model: Path, folder: Path | None, raw: bool) -> None:
             f"  lodserve serve --pipelines {shlex.quote(str(whole.parent))}",
         ]
     )
-
-
-def _weight_files(model: Path) -> set[str]:
-    """Returns the names of the files beside a model that hold its weights."""
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        names = {data[at.end() : at.end() + at[1][0]] for at in _EXTERNAL_DATA.finditer(data)}
-    paths = (Path(name.decode(errors="replace")) for name in names)
-    inside = (path for path in paths if not path.is_absolute() and ".." not in path.parts)
-    return {str(path) for path in inside if (model.parent / path).is_file()}
 
 
 def _copy(sources: dict[Path, Path]) -> None:
