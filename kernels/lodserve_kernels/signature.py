@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from lodserve_proto.attributes import Attribute, Scalar
-from lodserve_proto.dtypes import NUMPY_DTYPES, Array, convert, dtype_name
+from lodserve_proto.dtypes import NUMPY_DTYPES, TEXT_DTYPES, Array, convert, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
 from lodserve_proto.wording import shown, unknown_name
@@ -53,6 +55,12 @@ class Slot:
             "join them with np.stack or Tensor.from_sequences"
         )
 
+    def as_output(self, tensor: Tensor) -> Tensor:
+        """Gives an empty result the declared text dtype, which no element of it can show."""
+        if tensor.data.size or len(self.dtypes) > 1 or self.dtypes[0] not in TEXT_DTYPES:
+            return tensor
+        return trusted_tensor(np.empty(tensor.data.shape, TEXT_DTYPES[self.dtypes[0]]), tensor.lod)
+
     def conversion_of(self, data: Array) -> str | None:
         """What numbers of a dtype that is not among `dtypes` would become."""
         numeric = [name for name in self.dtypes if name in NUMPY_DTYPES]
@@ -89,8 +97,9 @@ class Slot:
     def _convert(self, tensor: Tensor, dtype: str) -> Tensor:
         data = tensor.data
         wanted = self.conversion_of(data)
-        if not wanted and data.size == 0:
-            return trusted_tensor(data.astype(object), tensor.lod)
+        text = next((name for name in self.dtypes if name in TEXT_DTYPES), None)
+        if text and data.size == 0 and (not wanted or dtype in TEXT_DTYPES):
+            return trusted_tensor(np.empty(data.shape, TEXT_DTYPES[text]), tensor.lod)
         if not wanted or dtype not in NUMPY_DTYPES:
             raise InvalidArgumentError(
                 f"{self.name} has dtype {dtype}, but must be {' or '.join(self.dtypes)}"

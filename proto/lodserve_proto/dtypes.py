@@ -20,6 +20,11 @@ NUMERIC = ("bool", *INTEGERS, *FLOATS)
 TEXT = ("bytes", "string")
 
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in NUMERIC}
+# An empty object array has no element to tell strings from bytes, so its dtype carries a mark.
+TEXT_DTYPES: dict[str, np.dtype[Any]] = {
+    "bytes": np.dtype(object),
+    "string": np.dtype(object, metadata={"is_string": True}),
+}
 
 # Looking a name up here is faster than `dtype.name`, which takes microseconds.
 _NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
@@ -31,7 +36,8 @@ def dtype_name(array: Array) -> str:
     name = _NAMES.get(array.dtype)
     if name is not None:
         return name
-    return "string" if array.size and isinstance(array.flat[0], str) else "bytes"
+    is_string = isinstance(array.flat[0], str) if array.size else array.dtype.metadata
+    return "string" if is_string else "bytes"
 
 
 def as_array(value: object) -> Array:
@@ -51,6 +57,9 @@ def as_array(value: object) -> Array:
             "the rows differ in length; give ragged data as Tensor.from_sequences([...]), "
             "or flat with a LoD"
         ) from error
+    if array.dtype.kind in "OSUT" and array.size == 0:
+        is_string = array.dtype.kind in "UT" or array.dtype.metadata
+        return np.empty(array.shape, TEXT_DTYPES["string" if is_string else "bytes"])
     if array.dtype.kind in "OSUT":
         # This starts again from `value`, since NumPy has made strings of any numbers among strings.
         return _from_objects(np.array(value, dtype=object, order="C"))
@@ -89,7 +98,7 @@ def _holds_text(value: object) -> bool:
 
 def _from_objects(array: Array) -> Array:
     """Converts an object array to numbers or to text. A table's mixed columns give such arrays."""
-    if array.size == 0 or not isinstance(array.flat[0], _NUMBERS):
+    if not isinstance(array.flat[0], _NUMBERS):
         return _as_text(array)
     for item in array.flat:
         if not isinstance(item, _NUMBERS) or np.asarray(item).dtype not in _NAMES:
@@ -111,4 +120,4 @@ def _as_text(array: Array) -> Array:
         if not isinstance(item, str if is_string else bytes | bytearray):
             raise _odd_element(item)
         items[index] = str(item) if isinstance(item, str) else bytes(item)
-    return items.reshape(array.shape)
+    return items.reshape(array.shape).view(TEXT_DTYPES["string" if is_string else "bytes"])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lodserve_proto.dtypes import NUMPY_DTYPES, Array, convert
+from lodserve_proto.dtypes import NUMPY_DTYPES, TEXT_DTYPES, Array, convert
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import shown
 
@@ -57,7 +57,7 @@ def from_values(values: Sequence[Any], dtype: str, shape: tuple[int, ...]) -> Ar
             f"the data has {len(values)} values, but shape {list(shape)} takes {math.prod(shape)}"
         )
     if dtype not in NUMPY_DTYPES:
-        return np.array(values[:], dtype=object).reshape(shape)
+        return np.array(values[:], TEXT_DTYPES[dtype]).reshape(shape)
     return convert(np.array(values, _WIDEST[NUMPY_DTYPES[dtype].kind]), dtype).reshape(shape)
 
 

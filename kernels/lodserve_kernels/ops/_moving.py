@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lodserve_kernels.plan import Output, Plan
-from lodserve_proto.dtypes import NUMERIC, TEXT, Array, dtype_name
+from lodserve_proto.dtypes import NUMERIC, TEXT, TEXT_DTYPES, Array, dtype_name
 from lodserve_proto.tensor import Tensor
 
 ANY_DTYPE = (*NUMERIC, *TEXT)
@@ -42,8 +42,8 @@ def moving(plan: Plan, *, repeats: bool = False) -> Plan:
         return np.arange(len(items) - arg.size, len(items), dtype=np.int64)
 
     def finish(numbers: Array, *others: Array) -> dict[str, Tensor]:
-        gathered = np.array(items, object)[numbers.reshape(-1)].reshape(numbers.shape)
-        return plan.results([gathered, *others])
+        gathered = np.array(items, TEXT_DTYPES[out.dtype])[numbers.reshape(-1)]
+        return plan.results([gathered.reshape(numbers.shape), *others])
 
     args = tuple(map(numbered, plan.args))
     sizes = list(map(sys.getsizeof, items))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lodserve_proto.dtypes import NUMERIC, TEXT, Array, as_array, convert, dtype_name
+from lodserve_proto.dtypes import NUMERIC, TEXT, TEXT_DTYPES, Array, as_array, convert, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor
@@ -145,7 +145,7 @@ def _from_items(items: list[Any], dtype: str, kind: str) -> Array:
             items = [base64.b64decode(item, validate=True) for item in items]
         if kind == "f":
             return convert(np.array(items, np.float64), dtype)
-        return np.array(items, object if kind == "O" else dtype)
+        return np.array(items, TEXT_DTYPES.get(dtype, dtype))
     except (ValueError, OverflowError) as error:
         raise InvalidArgumentError(f"does not hold {dtype} values: {error}") from None
 

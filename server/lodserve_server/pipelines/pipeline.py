@@ -91,7 +91,8 @@ class Pipeline:
             run.memory.resize(held + sum(sizes.values()), f"step {name}: keeping its outputs")
         for call in run.calls:
             call.step_seconds = run.step_seconds
-        return {name: _look_up(values, key) for name, key in self.results.items()}
+        slots = self.signature.outputs
+        return {n: slots[n].as_output(_look_up(values, key)) for n, key in self.results.items()}
 
 
 @dataclass(eq=False)
