@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 
 from lodserve_kernels.limits import IN_PROCESS, Limits
+from lodserve_kernels.origins import Origins
 from lodserve_kernels.plan import Plan
 from lodserve_kernels.plan_cache import PlanCache
 from lodserve_kernels.signature import Attr, Example, Signature, Slot
@@ -14,9 +15,12 @@ DECLARED: dict[str, "Operator"] = {}
 
 
 class Operator:
-    def __init__(self, signature: Signature, planner: Callable[..., Plan]) -> None:
+    def __init__(
+        self, signature: Signature, planner: Callable[..., Plan], origins: Origins | None = None
+    ) -> None:
         self.signature = signature
         self.planner = planner
+        self.origins = origins
         self.cache = PlanCache(signature, self.plan_afresh)
 
     def plan(
@@ -41,11 +45,13 @@ def operator(
     attrs: Sequence[Attr] = (),
     lod: str,
     example: Example,
+    origins: Origins | None = None,
 ) -> Callable[[Callable[..., Plan]], Operator]:
     """Declares an operator with the decorated function's name and docstring.
 
     The function gets each input and attribute by name, checked against the declaration. It checks
     what depends on several of them, and returns the plan. `lod` says what becomes of the LoD.
+    `origins` is for an operator whose outputs may hold class numbers.
     """
 
     def declare(planner: Callable[..., Plan]) -> Operator:
@@ -58,7 +64,7 @@ def operator(
             lod=lod,
             example=example,
         )
-        DECLARED[signature.name] = Operator(signature, planner)
+        DECLARED[signature.name] = Operator(signature, planner, origins)
         return DECLARED[signature.name]
 
     return declare

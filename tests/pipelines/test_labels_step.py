@@ -77,7 +77,7 @@ def test_labels_stay_within_the_output_limit(tmp_path):
         ("txt", "cat\ncafé".encode("cp1252"), "", "line 2 of labels.txt is not UTF-8"),
         ("txt", "\n", "", "holds no labels"),
         ("json", '["cat",]', "", "not valid JSON.*line 1"),
-        ("json", '{"0": "cat"}', "", "must hold a list of strings"),
+        ("json", '{"model": "cat"}', "", "must hold a list of names"),
         ("json", '["cat", 1]', "", "label 1 of labels.json is 1"),
         ("txt", "cat", "column = 0", "must be rows with a column 0"),
         ("txt", "cat", "join = true", "no LoD"),

@@ -1,10 +1,13 @@
 """What the NMS operators share: slots, attributes, shape checks and the cut to the kept rows."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from lodserve_kernels.ops._lengths import greatest, lengths_of
+from lodserve_kernels.origins import Chosen
 from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
 from lodserve_kernels.signature import Attr, Slot
 from lodserve_proto.dtypes import Array
@@ -34,6 +37,10 @@ def output_slots(counts_name: str) -> tuple[Slot, ...]:
         Slot("Index", "`[K, 1]`: `image * M + box`.", ("int32",), rank=(2, 2), lod_levels=(1, 1)),
         Slot(counts_name, "`[N]`: the number of rows for each image.", ("int32",), rank=(1, 1)),
     )
+
+
+def origins(call: Mapping[str, Any]) -> dict[str, Chosen]:
+    return {"Out": Chosen("Scores", 1, column=0, background=call["background_label"])}
 
 
 def plan_detections(

@@ -1,5 +1,6 @@
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._moving import copying
+from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import NUMERIC, dtype_name
@@ -12,6 +13,7 @@ from lodserve_proto.tensor import Tensor
     attrs=[Attr("out_dtype", str, "The dtype of `Out`.", choices=NUMERIC)],
     lod="`Out` keeps the LoD of `X`.",
     example=Example({"X": [-1.5, 2.7, 300.0]}, {"out_dtype": "uint8"}),
+    origins=copied(),
 )
 def cast(X: Tensor, out_dtype: str) -> Plan:
     """Converts numbers to another dtype.

@@ -1,5 +1,6 @@
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._moving import ANY_DTYPE, moving
+from lodserve_kernels.origins import Copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import dtype_name
@@ -20,6 +21,7 @@ from lodserve_proto.tensor import Tensor
     ],
     lod="LoD is dropped.",
     example=Example({"X": [[1, 2, 3], [4, 5, 6]]}, {"offsets": [0, 1], "shape": [-1, 2]}),
+    origins=lambda call: {"Out": Copied("X", call["offsets"][-1])} if call["offsets"] else {},
 )
 def crop(
     X: Tensor, Y: Tensor | None, Offsets: Tensor | None, offsets: list[int], shape: list[int]

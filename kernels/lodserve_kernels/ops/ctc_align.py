@@ -1,5 +1,6 @@
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._lengths import LENGTH_DTYPES, checked_lengths
+from lodserve_kernels.origins import Copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import Array, dtype_name
@@ -49,6 +50,7 @@ _TOKENS = ("int64", "int32")
     ],
     lod="If `Input` has a level, `Output` gets one with the new lengths.",
     example=Example({"Input": Tensor([1, 1, 0, 1, 2, 0, 3], lod=[[0, 5, 7]])}),
+    origins=lambda call: {"Output": Copied("Input", blank=call["blank"])},
 )
 def ctc_align(
     Input: Tensor, InputLength: Tensor | None, blank: int, merge_repeated: bool, padding_value: int

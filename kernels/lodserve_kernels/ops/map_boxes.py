@@ -1,4 +1,5 @@
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.errors import InvalidArgumentError
@@ -21,6 +22,7 @@ from lodserve_proto.tensor import Tensor
     example=Example(
         {"X": [[10.0, 30.0, 60.0, 90.0]], "Transform": [[0.5, 0.5, 0.0, 20.0, 200.0, 120.0]]}
     ),
+    origins=copied(),
 )
 def map_boxes(X: Tensor, Transform: Tensor, clip: bool) -> Plan:
     """Maps boxes from the model's input back to the images that they came from.

@@ -1,5 +1,12 @@
 from lodserve_kernels.declaration import operator
-from lodserve_kernels.ops._detections import ATTRS, INPUTS, LOD, output_slots, plan_detections
+from lodserve_kernels.ops._detections import (
+    ATTRS,
+    INPUTS,
+    LOD,
+    origins,
+    output_slots,
+    plan_detections,
+)
 from lodserve_kernels.plan import Plan
 from lodserve_kernels.signature import Attr, Example
 from lodserve_proto.tensor import Tensor
@@ -22,6 +29,7 @@ from lodserve_proto.tensor import Tensor
         },
         {"score_threshold": 0.1, "nms_top_k": 400, "keep_top_k": 100, "background_label": -1},
     ),
+    origins=origins,
 )
 def matrix_nms(
     *,

@@ -27,6 +27,7 @@ from lodserve_proto.tensor import Tensor
         },
         {"score_threshold": 0.1, "nms_top_k": 400, "keep_top_k": 100, "background_label": -1},
     ),
+    origins=_detections.origins,
 )
 def multiclass_nms3(
     *,

@@ -7,6 +7,7 @@ import numpy as np
 
 from lodserve_kernels.axes import split_at_axis
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.origins import Chosen
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import ANY_DEPTH, Attr, Example, Slot
 from lodserve_proto.dtypes import Array
@@ -31,6 +32,7 @@ _LARGEST = Attr("largest", bool, "If false, the smallest values are the best.", 
     ],
     lod="`Out` has no LoD.",
     example=Example({"X": [[1.0, 3.0, 2.0]]}, {"axis": -1}),
+    origins=lambda call: {} if call["flatten"] else {"Out": Chosen("X", call["axis"])},
 )
 def arg_max(X: Tensor, axis: int, keepdims: bool, flatten: bool, dtype: int) -> Plan:
     """Finds the first position of the largest value along one axis.
@@ -68,6 +70,7 @@ def arg_max(X: Tensor, axis: int, keepdims: bool, flatten: bool, dtype: int) -> 
     ],
     lod="Both outputs keep the LoD of `X`, unless `axis` is the first.",
     example=Example({"X": [[1.0, 3.0, 2.0]]}, {"k": 2}),
+    origins=lambda call: {"Indices": Chosen("X", call["axis"])},
 )
 def top_k_v2(X: Tensor, k: int, axis: int, largest: bool, **_: bool) -> Plan:
     """Picks the `k` best values along one axis, best first.
@@ -162,6 +165,7 @@ def sequence_top_k(X: Tensor, k: int, largest: bool) -> Plan:
     example=Example(
         {"X": [[[0.1, 0.9], [0.2, 0.8], [0.6, 0.4], [0.3, 0.7]]]}, {"from_logits": False}
     ),
+    origins=lambda call: {"Out": Chosen("X", -1, blank=call["blank"])},
 )
 def ctc_greedy_decode(X: Tensor, Length: Tensor | None, blank: int, from_logits: bool) -> Plan:
     """Reads the tokens, and how sure they are, from the scores of a CTC model.

@@ -2,6 +2,7 @@ import math
 
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._moving import ANY_DTYPE, copying
+from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import ANY_RANK, Attr, Example, Slot
 from lodserve_proto.dtypes import dtype_name
@@ -16,6 +17,7 @@ from lodserve_proto.wording import shown
     attrs=[Attr("shape", int, "The new shape, of up to 8 dimensions.", is_list=True, minimum=-1)],
     lod="LoD is kept if the number of rows stays the same, and dropped otherwise.",
     example=Example({"X": [[1, 2, 3], [4, 5, 6]]}, {"shape": [0, -1, 1]}),
+    origins=copied(),
 )
 def reshape(X: Tensor, shape: list[int]) -> Plan:
     """Gives a tensor another shape with as many elements.

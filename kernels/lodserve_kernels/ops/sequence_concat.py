@@ -1,5 +1,6 @@
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._moving import ANY_DTYPE, moving, row_bytes
+from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Example, Slot
 from lodserve_proto.dtypes import dtype_name
@@ -21,6 +22,7 @@ from lodserve_proto.tensor import Tensor
     outputs=[Slot("Out", "The rows of all of them.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 1))],
     lod="Each input needs exactly one level. The offsets of `Out` are the sums of theirs.",
     example=Example({"X": [Tensor([1, 2, 3], lod=[[0, 2, 3]]), Tensor([8, 9], lod=[[0, 1, 2]])]}),
+    origins=copied(),
 )
 def sequence_concat(X: list[Tensor]) -> Plan:
     """Joins the matching sequences of several tensors.

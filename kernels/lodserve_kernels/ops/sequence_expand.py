@@ -3,6 +3,7 @@ import numpy as np
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._lengths import lengths_of
 from lodserve_kernels.ops._moving import ANY_DTYPE, moving, row_bytes
+from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import Array, dtype_name
@@ -26,6 +27,7 @@ _MOST_ROWS = 2**62
     example=Example(
         {"X": Tensor([1, 2, 3], lod=[[0, 2, 3]]), "Y": Tensor([0, 0, 0], lod=[[0, 2, 3]])}
     ),
+    origins=copied(),
 )
 def sequence_expand(X: Tensor, Y: Tensor, ref_level: int) -> Plan:
     """Repeats each sequence of `X`, or each row if it has no LoD.
@@ -68,6 +70,7 @@ def sequence_expand(X: Tensor, Y: Tensor, ref_level: int) -> Plan:
     ],
     lod="`Y` needs exactly one level, which `Out` gets. The LoD of `X` is ignored.",
     example=Example({"X": [7, 8], "Y": Tensor([0, 0, 0], lod=[[0, 2, 3]])}),
+    origins=copied(),
 )
 def sequence_expand_as(X: Tensor, Y: Tensor) -> Plan:
     """Repeats row `i` of `X` to the length of sequence `i` of `Y`."""

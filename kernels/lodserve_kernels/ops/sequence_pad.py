@@ -3,6 +3,7 @@ import numpy as np
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._lengths import greatest, lengths_of
 from lodserve_kernels.ops._moving import ANY_DTYPE, moving, row_bytes
+from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import TEXT, Array, convert, dtype_name
@@ -24,6 +25,7 @@ from lodserve_proto.tensor import Tensor
     ],
     lod="`X` needs one level. The outputs have none.",
     example=Example({"X": Tensor([1, 2, 3], lod=[[0, 2, 3]]), "PadValue": 0}),
+    origins=copied(),
 )
 def sequence_pad(X: Tensor, PadValue: Tensor, padded_length: int) -> Plan:
     """Pads sequences to one length, to make a dense batch.

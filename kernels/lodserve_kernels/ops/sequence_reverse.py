@@ -1,5 +1,6 @@
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._moving import ANY_DTYPE, moving, row_bytes
+from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Example, Slot
 from lodserve_proto.dtypes import dtype_name
@@ -13,6 +14,7 @@ from lodserve_proto.tensor import Tensor
     ],
     lod="`X` needs exactly one level, which `Y` keeps.",
     example=Example({"X": Tensor([1, 2, 3, 4, 5], lod=[[0, 3, 5]])}),
+    origins=copied(output="Y"),
 )
 def sequence_reverse(X: Tensor) -> Plan:
     """Reverses the order of the rows within each sequence."""

@@ -1,6 +1,7 @@
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._lengths import LENGTH_DTYPES, checked_lengths
 from lodserve_kernels.ops._moving import ANY_DTYPE, moving, row_bytes
+from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Example, Slot
 from lodserve_proto.dtypes import dtype_name
@@ -24,6 +25,7 @@ from lodserve_proto.tensor import Tensor
     ],
     lod="`X` must have none. `Out` gets one level, from `Length`.",
     example=Example({"X": [[1, 2], [3, 0]], "Length": [2, 1]}),
+    origins=copied(),
 )
 def sequence_unpad(X: Tensor, Length: Tensor) -> Plan:
     """Turns a padded batch into sequences.

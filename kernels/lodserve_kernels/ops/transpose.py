@@ -1,5 +1,6 @@
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._moving import ANY_DTYPE, moving
+from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import dtype_name
@@ -16,6 +17,7 @@ from lodserve_proto.wording import shown
     ],
     lod="LoD is kept if dimension 0 stays first, and dropped otherwise.",
     example=Example({"X": [[1, 2, 3], [4, 5, 6]]}, {"axis": [1, 0]}),
+    origins=copied(),
 )
 def transpose(X: Tensor, axis: list[int]) -> Plan:
     """Reorders a tensor's dimensions.
