@@ -76,7 +76,7 @@ class Settings:
         default_in_words="256KiB",
     )
     max_tensors: int = _setting(
-        1024, "The most input tensors in a call.", "count", least=1, most=UNLIMITED
+        5120, "The most input tensors in a call.", "count", least=1, most=UNLIMITED
     )
     max_rank: int = _setting(8, "The most dimensions of an input.", "count", least=1, most=32)
     max_lod_depth: int = _setting(8, "The most LoD levels of an input.", "count", most=32)

@@ -1,5 +1,8 @@
 """A step that is a built-in operator."""
 
+from dataclasses import replace
+
+from lodserve_kernels.limits import UNLIMITED
 from lodserve_kernels.registry import find_operator
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors
@@ -29,7 +32,8 @@ class OperatorStep:
             scope.adopt(name, signature.attrs[key])
         if missing := [name for name in signature.required if name not in table.values]:
             raise InvalidArgumentError(f"{signature.name} also needs {', '.join(missing)}")
-        self._limits = scope.resources.limits
+        # The limit on tensors is for requests. One tensor of a request may hold many images.
+        self._limits = replace(scope.resources.limits, max_tensors=UNLIMITED)
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
         plan = self.operator.plan(inputs, self.attrs.given(run.arguments), self._limits)
