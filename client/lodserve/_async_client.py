@@ -24,8 +24,10 @@ from lodserve._frames import FrameResult, Inputs, StreamState, checked_frames
 from lodserve._grpc_internals import is_not_serving
 from lodserve._messages import Result, decode_reply, encode_request
 from lodserve._retries import Retries
+from lodserve_proto.codec import image_slots
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import CancelledError, LodserveError, UnavailableError
+from lodserve_proto.image_objects import has_image_objects
 from lodserve_proto.tensor import Input
 from lodserve_proto.v1 import inference_pb2, target_pb2
 
@@ -51,7 +53,8 @@ class AsyncClient(BaseClient):
         timeout: float | Default | None = Default.TIMEOUT,
     ) -> Result:
         """See Client.run."""
-        request = encode_request(name, inputs, attrs, outputs, self._shared)
+        images = await self._image_slots(name, timeout) if has_image_objects(inputs) else ()
+        request = encode_request(name, inputs, attrs, outputs, self._shared, images=images)
         return decode_reply(await self._call(self._run, request, timeout))
 
     async def stream(
@@ -68,7 +71,11 @@ class AsyncClient(BaseClient):
         options = self._call_options(timeout)
         method = partial(self._run_stream, metadata=options["metadata"])
         state = StreamState(name, attrs, outputs, options["timeout"], self._shared, latest=latest)
-        stream = AsyncStream(state, checked_frames(name, frames, Iterable, AsyncIterable))
+        stream = AsyncStream(
+            state,
+            checked_frames(name, frames, Iterable, AsyncIterable),
+            partial(self._image_slots, name, timeout),
+        )
         try:
             async with aclosing(stream.results(method)) as results:
                 async for result in results:
@@ -132,6 +139,10 @@ class AsyncClient(BaseClient):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def _image_slots(self, name: str, timeout: float | Default | None) -> list[str]:
+        request = inference_pb2.DescribeRequest(target=name)
+        return image_slots((await self._call(self._describe, request, timeout)).target)
 
     async def _call(
         self, method: Any, request: object, timeout: float | Default | None = Default.TIMEOUT

@@ -1,7 +1,14 @@
 """The I/O of AsyncClient.stream."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+)
 from contextlib import suppress
 from typing import Any
 
@@ -16,8 +23,12 @@ class AsyncStream:
     """Runs one stream: one task reads the source, another sends, and the caller's receives."""
 
     def __init__(
-        self, state: StreamState, frames: Iterable[Inputs] | AsyncIterable[Inputs]
+        self,
+        state: StreamState,
+        frames: Iterable[Inputs] | AsyncIterable[Inputs],
+        find_image_slots: Callable[[], Awaitable[list[str]]],
     ) -> None:
+        self._find_image_slots = find_image_slots
         self._state = state
         self._frames = aiter(frames) if isinstance(frames, AsyncIterable) else _as_async(frames)
         self._outgoing: asyncio.Queue[bytes | None] = asyncio.Queue()
@@ -62,6 +73,8 @@ class AsyncStream:
         state = self._state
         try:
             async for inputs in self._frames:
+                if state.needs_image_slots(inputs):
+                    state.image_slots = await self._find_image_slots()
                 self._queue(state.offer(inputs))
                 if state.latest:
                     await asyncio.sleep(0)  # A source that never waits would block the loop.

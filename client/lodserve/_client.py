@@ -16,8 +16,10 @@ from lodserve._grpc_internals import is_not_serving
 from lodserve._messages import Result, decode_reply, encode_request
 from lodserve._retries import Retries
 from lodserve._stream import Stream
+from lodserve_proto.codec import image_slots
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import LodserveError, UnavailableError
+from lodserve_proto.image_objects import has_image_objects
 from lodserve_proto.tensor import Input
 from lodserve_proto.v1 import inference_pb2, target_pb2
 
@@ -50,7 +52,8 @@ class Client(BaseClient):
         An input is a Tensor, an array or nested list, a list of tensors or arrays for a list
         slot, or bytes or str, or a list of them. Output arrays are read-only.
         """
-        request = encode_request(name, inputs, attrs, outputs, self._shared)
+        images = self._image_slots(name, timeout) if has_image_objects(inputs) else ()
+        request = encode_request(name, inputs, attrs, outputs, self._shared, images=images)
         return decode_reply(self._call(self._run, request, timeout))
 
     def stream(
@@ -72,7 +75,11 @@ class Client(BaseClient):
         options = self._call_options(timeout)
         method = partial(self._run_stream, metadata=options["metadata"])
         state = StreamState(name, attrs, outputs, options["timeout"], self._shared, latest=latest)
-        stream = Stream(state, iter(checked_frames(name, frames, Iterable)))
+        stream = Stream(
+            state,
+            iter(checked_frames(name, frames, Iterable)),
+            partial(self._image_slots, name, timeout),
+        )
         try:
             yield from stream.results(method)
         except grpc.RpcError as error:
@@ -139,6 +146,10 @@ class Client(BaseClient):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _image_slots(self, name: str, timeout: float | Default | None) -> list[str]:
+        request = inference_pb2.DescribeRequest(target=name)
+        return image_slots((self._call(self._describe, request, timeout)).target)
 
     def _call(
         self, method: Any, request: object, timeout: float | Default | None = Default.TIMEOUT

@@ -16,6 +16,7 @@ from lodserve_proto.constants import (
     STREAM_WINDOW_LATEST_FRAMES,
 )
 from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveError
+from lodserve_proto.image_objects import has_image_objects
 from lodserve_proto.tensor import Input
 from lodserve_proto.v1.inference_pb2 import RunStreamRequest, RunStreamResponse
 
@@ -81,8 +82,10 @@ class StreamState:
     ) -> None:
         # A bad name or attribute would fail every frame, so it fails the stream here instead.
         encode_request(name, {}, attrs, outputs)
+        # The server is asked for these only once a frame holds an image object.
+        self.image_slots: list[str] | None = None
         self._encode: Callable[[Inputs, bytes], bytes] = lambda inputs, options: encode_request(
-            name, inputs, attrs, outputs, shared, options
+            name, inputs, attrs, outputs, shared, options, self.image_slots or ()
         )
         seconds = 0 if timeout is None else max(timeout, math.ulp(0))  # Zero means no limit.
         self._options = RunStreamRequest(
@@ -103,6 +106,9 @@ class StreamState:
         if self.latest:
             return len(self._pending) < STREAM_WINDOW_LATEST_FRAMES
         return len(self._pending) < STREAM_WINDOW_FRAMES and self._bytes < STREAM_WINDOW_BYTES
+
+    def needs_image_slots(self, inputs: Inputs) -> bool:
+        return self.image_slots is None and has_image_objects(inputs)
 
     def offer(self, inputs: Inputs) -> bytes | None:
         """Takes the source's next frame. Returns a message if one is to be sent now."""

@@ -1,6 +1,6 @@
 """Encodes the request of `run`, and decodes its reply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from lodserve._shared import SharedArrays
@@ -8,6 +8,7 @@ from lodserve_proto import codec
 from lodserve_proto.attributes import as_attributes
 from lodserve_proto.dtypes import TEXT, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.image_objects import has_image_objects, with_images_encoded
 from lodserve_proto.payload import pack_text
 from lodserve_proto.tensor import Input, Tensor, Tensors, as_tensors
 from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse, RunStreamResponse
@@ -30,11 +31,14 @@ def encode_request(
     outputs: Sequence[str] | None,
     shared: SharedArrays | None = None,
     more_fields: bytes = b"",
+    images: Collection[str] = (),
 ) -> bytes:
     try:
         header = RunRequest(target=name, outputs=[outputs] if isinstance(outputs, str) else outputs)
         for key, value in as_attributes(attrs).items():
             header.attrs[key].CopyFrom(codec.encode_attribute(value))
+        if images and has_image_objects(inputs):
+            inputs = with_images_encoded(inputs, images)
         return _join(header.SerializeToString() + more_fields, as_tensors(inputs), shared)
     except InvalidArgumentError as error:
         raise error.within(name) from None

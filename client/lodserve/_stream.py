@@ -1,7 +1,7 @@
 """The I/O of Client.stream."""
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
@@ -19,7 +19,13 @@ _LAST_READ_SECONDS = 1.0
 class Stream:
     """Runs one stream: another thread reads the source, and the caller's thread receives."""
 
-    def __init__(self, state: StreamState, frames: Iterator[Inputs]) -> None:
+    def __init__(
+        self,
+        state: StreamState,
+        frames: Iterator[Inputs],
+        find_image_slots: Callable[[], list[str]],
+    ) -> None:
+        self._find_image_slots = find_image_slots
         self._state = state
         self._frames = frames
         self._changed = threading.Condition()
@@ -87,6 +93,8 @@ class Stream:
                 if self._ended:
                     return None
                 inputs = next(self._frames)
+            if state.needs_image_slots(inputs):
+                state.image_slots = self._find_image_slots()
             with self._changed:
                 self._changed.notify_all()
                 message = state.offer(inputs)

@@ -13,7 +13,7 @@ from lodserve_proto.dtypes import NUMERIC, TEXT, Array, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.lod import Lod, checked_lod
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
-from lodserve_proto.v1 import inference_pb2, tensor_pb2
+from lodserve_proto.v1 import inference_pb2, target_pb2, tensor_pb2
 from lodserve_proto.wording import plain
 
 SERVICE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
@@ -163,6 +163,12 @@ def decode_attributes(messages: Mapping[str, tensor_pb2.Attribute]) -> dict[str,
         except InvalidArgumentError as error:
             raise error.within(f"attribute {plain(name)}") from None
     return attrs
+
+
+def image_slots(target: target_pb2.Target) -> list[str]:
+    """Returns the names of the inputs that take both encoded images and frames."""
+    both = {DTYPE_CODES["bytes"], DTYPE_CODES["uint8"]}
+    return [slot.name for slot in target.inputs if set(slot.dtypes) == both]
 
 
 def _header(name: str, dtype: str, shape: Iterable[int], lod: Lod) -> tensor_pb2.Tensor:

@@ -4,6 +4,8 @@ Numbers are NumPy's types in native byte order. Bytes and strings are object arr
 NumPy's own fixed-width types drop trailing zero bytes.
 """
 
+from io import BytesIO
+from mmap import mmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +31,7 @@ TEXT_DTYPES: dict[str, np.dtype[Any]] = {
 # Looking a name up here is faster than `dtype.name`, which takes microseconds.
 _NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 _NUMBERS = (int, float, np.number, np.bool_)
+_TEXTS = (bytes, bytearray, BytesIO, str)
 
 
 def dtype_name(array: Array) -> str:
@@ -44,12 +47,12 @@ def as_array(value: object) -> Array:
     """Converts `value` to a C-contiguous array in native byte order, copying only if needed."""
     if type(value) is np.ndarray and value.dtype in _NAMES and value.flags.c_contiguous:
         return value
-    if isinstance(value, bytes | bytearray | str):
+    if isinstance(value, _TEXTS):
         value = [value]
     if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
         raise InvalidArgumentError("has masked elements; give them a value with .filled(...)")
     if _holds_text(value):
-        return _as_text(np.array(value, dtype=object))
+        return _as_text(np.array(_with_plain_bytes(value), dtype=object))
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -93,7 +96,16 @@ def convert(array: Array, dtype: str) -> Array:
 def _holds_text(value: object) -> bool:
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    return isinstance(value, bytes | bytearray | str)
+    return isinstance(value, _TEXTS)
+
+
+def _with_plain_bytes(value: object) -> object:
+    """NumPy would take any buffer but `bytes` for a row of numbers."""
+    if isinstance(value, list | tuple):
+        return [v if type(v) in (str, bytes) else _with_plain_bytes(v) for v in value]
+    if isinstance(value, BytesIO):
+        return value.getvalue()
+    return bytes(value) if isinstance(value, bytearray | memoryview | mmap) else value
 
 
 def _from_objects(array: Array) -> Array:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from io import BytesIO
 from itertools import pairwise
+from mmap import mmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -120,13 +122,26 @@ def as_tensors(inputs: Mapping[str, Any]) -> Tensors:
         try:
             if isinstance(value, Tensor):
                 tensors[slot] = value
-            elif isinstance(value, list | tuple) and value and _is_tensor(value[0]):
+            elif isinstance(value, list | tuple) and value and _is_tensor_list(value):
                 tensors[slot] = [v if isinstance(v, Tensor) else Tensor(v) for v in value]
             elif value is not None:
                 tensors[slot] = trusted_tensor(as_array(value))
         except InvalidArgumentError as error:
             raise error.within(f"input {slot}") from None
     return tensors
+
+
+def _is_tensor_list(items: Sequence[Any]) -> bool:
+    """Files make one tensor of bytes, unless there are arrays among them.
+
+    A memoryview or an mmap is an array of its own, so several of one length are a matrix.
+    """
+    first = items[0]
+    if isinstance(first, bytes | bytearray | BytesIO):
+        return any(type(item) is not bytes and _is_tensor(item) for item in items)
+    if isinstance(first, memoryview | mmap) and memoryview(first).format == "B":
+        return any(isinstance(v, bytes | BytesIO) or np.shape(v) != np.shape(first) for v in items)
+    return _is_tensor(first)
 
 
 def _is_tensor(value: object) -> bool:

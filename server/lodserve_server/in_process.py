@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lodserve_proto.attributes import as_attributes
 from lodserve_proto.errors import InternalError, LodserveError
+from lodserve_proto.image_objects import has_image_objects, with_images_encoded
 from lodserve_proto.tensor import Input, Tensor, as_tensors
 from lodserve_server.calls.resources import resources_for
 from lodserve_server.machine.core_plan import plan_cores
@@ -30,6 +31,10 @@ class LoadedPipeline:
     ) -> dict[str, Tensor]:
         """Runs it on the calling thread. Inputs and outputs are those of `Client.run`."""
         try:
+            if has_image_objects(inputs):
+                slots = self._pipeline.signature.inputs.values()
+                images = [slot.name for slot in slots if slot.dtypes == ("bytes", "uint8")]
+                inputs = with_images_encoded(inputs, images)
             plan = self._pipeline.plan(as_tensors(inputs), as_attributes(attrs), self._limits)
             return plan.run_here()
         except InternalError as error:
