@@ -20,10 +20,12 @@ from lodserve_server.cli import tensor_files
 from lodserve_server.pipelines import declarations, loading
 from lodserve_server.pipelines.dry_run import dry_run
 from lodserve_server.pipelines.image_decoding import EncodedImage
+from lodserve_server.pipelines.image_formats import images_in
 from lodserve_server.pipelines.loading import FILE_NAME, load_pipeline
 from lodserve_server.pipelines.scope import Resources, Scope
 from lodserve_server.pipelines.step import Run
 from support.any_request import LIMITS, contents
+from support.images import HEIC
 
 FOLDER = Path(os.environ["TMPDIR"])
 RESOURCES = Resources((0,), False, LIMITS, 1 << 16)
@@ -45,7 +47,7 @@ NPY_TYPES = [*NUMERIC, ">f4", ">i8", "c8", "g", "M8[s]", "S2", "U2", ">U1", "V3"
 
 PHOTOS = """
 format = 1
-inputs.Image = "image"
+inputs.Image = { type = "image", background = [0, 9, 255] }
 steps.prepare = { op = "prepare_image", Image = "Image", size = [4, 6] }
 outputs.Out = "prepare"
 """
@@ -71,6 +73,10 @@ PIPELINES = [PHOTOS, SCORES, TEXTS]
 IMAGE_KINDS = [("JPEG", mode) for mode in ("RGB", "L", "CMYK")]
 IMAGE_KINDS += [("PNG", mode) for mode in ("RGB", "RGBA", "P", "1", "LA", "I;16")]
 IMAGE_KINDS += [("WEBP", "RGB"), ("WEBP", "RGBA"), ("BMP", "RGB"), ("BMP", "P")]
+IMAGE_KINDS += [("AVIF", "RGB"), ("AVIF", "RGBA"), ("GIF", "P"), ("GIF", "L")]
+IMAGE_KINDS += [("TIFF", mode) for mode in ("RGB", "RGBA", "P", "1", "CMYK", "I;16", "F")]
+TIFF_COMPRESSIONS = ["raw", "tiff_lzw", "packbits", "tiff_adobe_deflate"]
+HEIC_FILE = (HEIC / "turned.heic").read_bytes()
 
 
 def _written(name, content):
@@ -141,8 +147,11 @@ def encoded(kind, size, orientation, **options):
 
 def build_image(rng):
     kind, size = rng.choice(IMAGE_KINDS), (rng.randint(1, 64), rng.randint(1, 64))
-    content = encoded(kind, size, rng.randrange(10), progressive=rng.randrange(2))
-    return damaged(content, rng)
+    options = {"progressive": rng.randrange(2), "speed": 10}
+    if kind[0] == "TIFF":
+        options["compression"] = rng.choice(TIFF_COMPRESSIONS)
+    content = encoded(kind, size, rng.randrange(10), **options)
+    return damaged(content if rng.randrange(20) else HEIC_FILE, rng)
 
 
 def read_image(content, _):
@@ -150,6 +159,8 @@ def read_image(content, _):
     assert PHOTO_PIPELINE.run(Run(arguments))["Out"].data.shape == (1, 3, 4, 6)
     pixels, size = EncodedImage(content, "Image").decode()
     assert (pixels.shape, pixels.dtype) == ((*size, 3), np.uint8)
+    row = np.frombuffer(content, np.uint8)[None]
+    assert [bytes(file) for file in images_in([Tensor(row)])] == [content]
 
 
 def read_pipeline(content, _):
@@ -179,7 +190,12 @@ READERS = [
         build_npz,
         partial(read_tensors, ".npz"),
     ),
-    Reader("image", [encoded(kind, (16, 9), 6) for kind in IMAGE_KINDS], build_image, read_image),
+    Reader(
+        "image",
+        [*(encoded(kind, (16, 9), 6) for kind in IMAGE_KINDS), HEIC_FILE],
+        build_image,
+        read_image,
+    ),
     Reader(
         FILE_NAME,
         [text.encode() for text in PIPELINES],

@@ -1,7 +1,9 @@
 """Image inputs: formats, orientation, frames, limits and reduced-size decoding."""
 
+import base64
 import dataclasses
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -9,12 +11,8 @@ from PIL import Image, ImageOps
 
 from lodserve import InvalidArgumentError, TooLargeError
 from lodserve_server.pipelines.image_decoding import EncodedImage
+from support.images import GREY, HEIC, RGB, RGBA, blended, encoded
 from support.pipelines import RESOURCES, load, write_pipeline
-
-Y, X = np.mgrid[:48, :64]
-RGB = np.dstack([X * 4, Y * 5, 255 - X - Y]).astype(np.uint8)
-GREY = RGB[..., :1].repeat(3, axis=2)
-RGBA = np.dstack([RGB, X.astype(np.uint8)])
 
 PREPARE = """
 [inputs]
@@ -38,15 +36,6 @@ inputs = { images = "Image" }
 STEPS = "import numpy\ndef stack(images): return numpy.stack([i.data for i in images])"
 
 
-def encoded(pixels, kind, mode=None, orientation=None, **options):
-    image, file = Image.fromarray(pixels), io.BytesIO()
-    if orientation:
-        options["exif"] = Image.Exif()
-        options["exif"][0x0112] = orientation
-    (image.convert(mode, dither=Image.Dither.NONE) if mode else image).save(file, kind, **options)
-    return file.getvalue()
-
-
 def preparing(folder, size="[6, 6]", reduce="true", more="", resources=RESOURCES):
     text = PREPARE % (reduce, size) + more
     return load(write_pipeline(folder, text, steps_py=STEPS), resources)
@@ -58,13 +47,34 @@ FILES = {
     "progressive": (encoded(RGB, "JPEG", quality=98, progressive=True), RGB, 8),
     "grey JPEG": (encoded(RGB[..., 0], "JPEG", quality=98), GREY, 2),
     "CMYK": (encoded(RGB, "JPEG", "CMYK", quality=98), RGB, 8),
-    "alpha": (encoded(RGBA, "PNG"), RGB, 0),
-    "grey and alpha": (encoded(RGBA[..., ::3], "PNG"), GREY, 0),
-    "palette": (encoded(WEB_SAFE, "PNG", "P", transparency=bytes(range(99))), WEB_SAFE, 0),
+    "alpha": (encoded(RGBA, "PNG"), blended(RGB), 0),
+    "grey and alpha": (encoded(RGBA[..., ::3], "PNG"), blended(GREY), 0),
+    "palette": (
+        encoded(
+            WEB_SAFE,
+            "PNG",
+            "P",
+        ),
+        WEB_SAFE,
+        0,
+    ),
+    "colour key": (encoded(GREY, "PNG", transparency=(8, 8, 8)), np.where(GREY == 8, 255, GREY), 0),
+    "16-bit key": (
+        encoded(RGB[..., 0] * np.uint16(257), "PNG", transparency=8 * 257),
+        np.where(GREY == 8, 255, GREY),
+        0,
+    ),
     "16-bit": (encoded(RGB[..., 0].astype(np.uint16) * 257, "PNG"), GREY, 0),
     "1-bit": (encoded(RGB[..., 0] > 99, "PNG"), (GREY > 99) * 255, 0),
-    "WebP": (encoded(RGBA, "WebP", lossless=True, exact=True), RGB, 0),
+    "WebP": (encoded(RGBA, "WebP", lossless=True, exact=True), blended(RGB), 0),
     "BMP": (encoded(RGB, "BMP"), RGB, 0),
+    "AVIF": (encoded(RGBA, "AVIF", quality=100, subsampling="4:4:4"), blended(RGB), 3),
+    "GIF": (encoded(RGB[..., 0], "GIF", transparency=8), np.where(GREY == 8, 255, GREY), 0),
+    "TIFF": (encoded(RGBA, "TIFF", compression="tiff_lzw"), blended(RGB), 0),
+    "CMYK TIFF": (encoded(RGB, "TIFF", "CMYK"), RGB, 0),
+    "big-endian TIFF": (encoded((RGB[..., 0] * np.uint16(257)).astype(">u2"), "TIFF"), GREY, 0),
+    "32-bit TIFF": (encoded(RGB[..., 0] * np.int32(257), "TIFF"), GREY, 0),
+    "float TIFF": (encoded(RGB[..., 0] / np.float32(255), "TIFF"), GREY, 0),
 }
 
 
@@ -77,14 +87,42 @@ def test_formats(name, rgbx):
     np.testing.assert_allclose(pixels[..., :3].astype(int), wanted, atol=loss)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WebP"])
-def test_images_come_upright(kind):
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WebP", "AVIF", "TIFF"])
+def test_images_come_upright(kind, monkeypatch):
+    monkeypatch.setattr("lodserve_server.pipelines.image_decoding._BAND_PIXELS", 64 * 20)
     for orientation in range(1, 10):
         data = encoded(RGB, kind, orientation=orientation)
         wanted = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
         pixels, size = EncodedImage(data, "it").decode(rgbx=True)
         assert size == wanted.shape[:2]
         np.testing.assert_array_equal(pixels[..., :3], wanted)
+
+
+def test_heic_is_decoded_if_its_package_is_installed(monkeypatch):
+    data = (HEIC / "turned.heic").read_bytes()
+    for file in (data, data.replace(b"MM\0*", b"what")):
+        pixels, size = EncodedImage(file, "it").decode()
+        assert size == (64, 48)
+        np.testing.assert_allclose(pixels.astype(int), np.rot90(RGB, -1), atol=4)
+    monkeypatch.setitem(sys.modules, "pi_heif", None)
+    with pytest.raises(InvalidArgumentError, match=r"it is a HEIC image.*pi-heif"):
+        EncodedImage(data, "it")
+
+
+@pytest.mark.parametrize(
+    ("background", "wanted"),
+    [('"black"', blended(RGB, 0)), ("[9, 0, 200]", blended(RGB, [9, 0, 200])), ('"none"', RGB)],
+)
+def test_the_background_can_be_chosen(tmp_path, background, wanted):
+    call = preparing(tmp_path, "[48, 64]", f"true, background = {background}")
+    out = call({"Image": [FILES["alpha"][0], RGBA]})["Out"].data.transpose(0, 2, 3, 1)
+    np.testing.assert_array_equal(out, [wanted, RGB])
+
+
+@pytest.mark.parametrize("background", ['"pink"', "[1, 2]", "[0, 0, 256]", "true"])
+def test_a_bad_background_is_refused(tmp_path, background):
+    with pytest.raises(InvalidArgumentError, match=r'background = .*, but must be "white"'):
+        preparing(tmp_path, reduce=f"true, background = {background}")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +158,7 @@ def test_a_python_step_gets_rgb_whatever_was_sent(tmp_path):
     sent = [RGB, RGBA, RGB[..., 0], RGB[..., :1], np.stack([RGB, GREY])]
     wanted = [RGB, RGB, GREY, GREY, RGB, GREY]
     np.testing.assert_array_equal(call({"Image": sent})["Stack"].data, wanted)
-    np.testing.assert_array_equal(call({"Image": FILES["alpha"][0]})["Stack"].data, [RGB])
+    np.testing.assert_array_equal(call({"Image": FILES["alpha"][0]})["Stack"].data, [blended(RGB)])
     alone = preparing(tmp_path)({"Image": sent})["Out"].data
     np.testing.assert_allclose(alone, call({"Image": sent})["Out"].data, atol=1e-3)
 
@@ -128,18 +166,28 @@ def test_a_python_step_gets_rgb_whatever_was_sent(tmp_path):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (b"", "is not a JPEG, PNG, WebP or BMP image: it is empty"),
-        (b"<html>", "is not a JPEG.*<html>"),
-        (encoded(RGB, "GIF"), "is not a JPEG"),
-        (encoded(RGB, "TIFF"), "is not a JPEG"),
+        (b"", "is empty, but must be a JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF or BMP file$"),
+        (b"<html>", "is an HTML or XML document"),
+        (b'<?xml version="1.0"?>\n<svg/>', "is an SVG drawing"),
+        (b"%PDF-1.7\n%\xe2", "is a PDF document"),
+        (np.frombuffer(b"%PDF-1.7", np.uint8)[None], "is a PDF document"),
+        (b"\xff\x0a\xfa\x7f", "is a JPEG XL image"),
+        (b"\0\0\0\x20ftypisom", "is a video"),
+        (encoded(RGB, "JPEG2000"), "is a JPEG 2000 image"),
+        (encoded(RGB, "PPM"), "is a Netpbm image"),
+        (base64.b64encode(FILES["BMP"][0]), "is base64 text"),
+        (b"data:image/png;base64,iVBOR", "is a data URL"),
+        (b"photos/cat.jpg", "is a path"),
+        (b"\x01\x02\x03", "is of no known format, but must be [\\w ,]+$"),
+        (encoded(np.float32([[-3, 1]]), "TIFF"), "is a .*samples range from -3 to 1"),
         *[(FILES[name][0][:20], "is a truncated") for name in ("JPEG", "alpha", "WebP", "BMP")],
         *[
             (data[: len(data) * 3 // 4], "is a truncated")
-            for data in (FILES[n][0] for n in ("JPEG", "progressive", "alpha", "WebP", "BMP"))
+            for data in (file[0] for file in FILES.values())
         ],
         (RGB[..., :2], r"has shape \[48, 64, 2\]"),
         (RGB[:0], r"has shape \[0, 64, 3\]"),
-        (RGB[0, 0], "has shape.*as bytes"),
+        (RGB[0, 0], r"is of no known format.*or a frame of shape \[H, W\]"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -20,6 +20,7 @@ from lodserve_server.cli.connection import (
 )
 from lodserve_server.cli.tensor_text import heading, value_lines
 from lodserve_server.cli.terminal import print_json, print_lines
+from lodserve_server.pipelines.image_formats import images_in
 
 
 @click.command()
@@ -39,7 +40,7 @@ from lodserve_server.cli.terminal import print_json, print_lines
     "--draw",
     "picture",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Save the image with a detector's boxes, as .png, .jpg or .webp.",
+    help="Save the image with a detector's boxes, as .png, .jpg, .webp or .avif.",
 )
 @address_option
 @access_options
@@ -77,7 +78,7 @@ def call(
         except InvalidArgumentError as error:
             raise error.within(target) from None
         slot = detections.image_slot(declaration)
-        images = detections.images_in(inputs.get(slot, []))
+        images = list(images_in(inputs.get(slot, [])))
         files = given_files(words, slot)
         if picture and not images:
             raise InvalidArgumentError(f"--draw needs an image, but this call to {target} has none")

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lodserve_proto.codec import DTYPE_CODES
-from lodserve_proto.dtypes import Array
+from lodserve_proto.codec import image_slots
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.v1.target_pb2 import Target
 from lodserve_server.cli.tensor_files import replacing
 from lodserve_server.cli.terminal import escaped, print_lines, print_table
+from lodserve_server.pipelines.image_formats import ImageSource, is_file
 
 SLOTS = ("Out", "Labels")
 
-_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".avif": "AVIF"}
 
 
 class Detection(NamedTuple):
@@ -30,16 +30,7 @@ class Detection(NamedTuple):
 
 def image_slot(target: Target) -> str:
     """Returns the name of the target's first image input, or "" if it has none."""
-    both = {DTYPE_CODES["bytes"], DTYPE_CODES["uint8"]}
-    return next((slot.name for slot in target.inputs if both == set(slot.dtypes)), "")
-
-
-def images_in(tensors: Sequence[Tensor]) -> list[Array | bytes]:
-    """Returns the encoded images and frames, in the order in which the server numbers them."""
-    images: list[Array | bytes] = []
-    for data in (tensor.data for tensor in tensors):
-        images.extend(data.flat if data.dtype == object else data if data.ndim == 4 else [data])
-    return images
+    return next(iter(image_slots(target)), "")
 
 
 def picture_paths(path: Path, count: int, sources: Sequence[Path]) -> list[Path]:
@@ -76,13 +67,13 @@ def print_detections(title: str, found: Sequence[Detection]) -> None:
         print_table(["Label", "Score", "Left", "Top", "Right", "Bottom"], rows)
 
 
-def draw(path: Path, image: Array | bytes, found: Sequence[Detection]) -> None:
+def draw(path: Path, image: ImageSource, found: Sequence[Detection]) -> None:
     """Saves the image with its boxes. Lines and text scale with it; better scores lie on top."""
     from PIL import Image, ImageDraw, ImageFont
 
     from lodserve_server.pipelines.image_decoding import EncodedImage
 
-    pixels = EncodedImage(image, "the image").decode()[0] if isinstance(image, bytes) else image
+    pixels = EncodedImage(image, "the image").decode()[0] if is_file(image) else image
     channels = np.atleast_3d(pixels)[..., :3].astype(np.uint8)
     picture = Image.fromarray(np.broadcast_to(channels, (*channels.shape[:2], 3)))
     pen, longest = ImageDraw.Draw(picture), max(picture.size)

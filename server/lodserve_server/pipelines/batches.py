@@ -13,6 +13,7 @@ from lodserve_kernels.signature import Signature
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, trusted_tensor
+from lodserve_server.pipelines.image_formats import count_images
 
 
 def count_items(signature: Signature, arguments: Mapping[str, Any]) -> int | None:
@@ -54,15 +55,10 @@ def split(outputs: Mapping[str, Tensor], counts: Sequence[int]) -> list[dict[str
 
 def _count(value: Tensor | list[Tensor]) -> int | None:
     if isinstance(value, list):
-        return sum(_count_images(tensor) for tensor in value)
+        return count_images(value)
     if value.lod:
         return len(value.lod[0]) - 1
     return len(value.data) if value.data.ndim else None
-
-
-def _count_images(tensor: Tensor) -> int:
-    data = tensor.data
-    return data.size if data.dtype == object else len(data) if data.ndim == 4 else 1
 
 
 def _concatenate(parts: Sequence[Tensor]) -> Tensor:

@@ -13,12 +13,14 @@ from lodserve_proto.dtypes import NUMERIC, TEXT, Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.wording import shown, unknown_name
+from lodserve_server.pipelines.image_formats import WHITE, Colour
 from lodserve_server.pipelines.table import Table, inside
 
 _TYPES = ("image", *NUMERIC, *TEXT)
 _ATTR_KINDS: dict[str, type[Scalar]] = {"bool": bool, "int": int, "float": float, "string": str}
 _MAX_EXAMPLE_ITEMS = 1 << 28
-_IMAGE_DOC = "Encoded images (JPEG, PNG, WebP, BMP), or uint8 RGB frames."
+_IMAGE_DOC = "Encoded images (JPEG, PNG, WebP, AVIF, TIFF, GIF, BMP), or uint8 RGB frames."
+_BACKGROUNDS = {"white": WHITE, "black": (0, 0, 0), "none": None}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class InputDeclaration:
     is_image: bool = False
     # Whether a JPEG may be decoded at a reduced size.
     may_reduce: bool = False
+    # What an encoded image's alpha is blended on. With None, it is dropped.
+    background: Colour | None = WHITE
 
 
 def read_input(name: str, value: object) -> InputDeclaration:
@@ -38,12 +42,14 @@ def read_input(name: str, value: object) -> InputDeclaration:
     if kind not in _TYPES:
         raise InvalidArgumentError(unknown_name("type", kind, _TYPES))
     if kind == "image":
-        table.allow(["type", "doc", "reduce"])
+        table.allow(["type", "doc", "reduce", "background"])
         slot = Slot(
             name, table.get("doc", _IMAGE_DOC), ("bytes", "uint8"), (0, 4), (0, 0), is_list=True
         )
         noise = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
-        return InputDeclaration(slot, Tensor(noise), True, table.get("reduce", True))
+        return InputDeclaration(
+            slot, Tensor(noise), True, table.get("reduce", True), _background(table)
+        )
 
     table.allow(["type", "doc", "shape", "lod_levels", "example", "example_shape", "example_lod"])
     shape = table.find("shape", list)
@@ -72,6 +78,19 @@ def read_input(name: str, value: object) -> InputDeclaration:
         example = Tensor(data, table.get("example_lod", one_sequence))
         slot.check(example)
     return InputDeclaration(slot, example)
+
+
+def _background(table: Table) -> Colour | None:
+    value = table.values.get("background", "white")
+    if isinstance(value, str) and value in _BACKGROUNDS:
+        return _BACKGROUNDS[value]
+    is_triple = isinstance(value, list) and len(value) == 3
+    if is_triple and all(type(part) is int and 0 <= part <= 255 for part in value):
+        return value[0], value[1], value[2]
+    raise InvalidArgumentError(
+        f'background = {shown(value)}, but must be "white", "black", "none", '
+        "or [red, green, blue] from 0 to 255"
+    )
 
 
 def _example(table: Table, kind: str, shape: list[int]) -> Array:

@@ -59,7 +59,11 @@ def load_pipeline(
         inputs = _read_inputs(document, scope)
         _read_attrs(document, scope)
 
-        decoders = {name: ImageStep(name, scope) for name in inputs if inputs[name].is_image}
+        decoders = {
+            name: ImageStep(name, scope, inputs[name].background)
+            for name in inputs
+            if inputs[name].is_image
+        }
         for name, decoder in decoders.items():
             scope.add_outputs(name, decoder.outputs)
         steps = _read_steps(document, scope)

@@ -1,6 +1,6 @@
 """The step that turns an image input into a list of `[H, W, 3]` RGB images."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,8 @@ from lodserve_kernels.signature import Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.tensor import Tensor, Tensors
+from lodserve_server.pipelines.image_formats import Colour, images_in, is_file
+from lodserve_server.pipelines.memory import Reservation
 from lodserve_server.pipelines.scope import Scope
 from lodserve_server.pipelines.step import Run, Step
 from lodserve_server.pipelines.steps.operator import OperatorStep
@@ -26,7 +28,7 @@ MAX_IMAGES = 4096
 class ImageStep:
     """Decodes one image input. The loader adds this step itself, ahead of the declared ones."""
 
-    def __init__(self, name: str, scope: Scope) -> None:
+    def __init__(self, name: str, scope: Scope, background: Colour | None) -> None:
         import_extra("PIL.Image", "models")
         from lodserve_server.pipelines.image_decoding import EncodedImage
 
@@ -36,6 +38,7 @@ class ImageStep:
             Slot("SourceSize", "`[N, 2]`: each image's height and width.", ("int32",), (2, 2)),
         ]
         self._name = name
+        self._background = background
         self._open = EncodedImage
         self._max_pixels = scope.resources.max_image_pixels
         # This is the smallest size to decode at. It is set only if prepare_image steps alone read
@@ -60,29 +63,36 @@ class ImageStep:
     def run(self, inputs: Tensors, run: Run) -> Tensors:
         assert isinstance(inputs["Image"], list)
         images, sizes = [], []
-        for source in self._checked(inputs["Image"]):
+        for index, source in enumerate(self._checked(inputs["Image"], run.memory)):
             stop_if_cancelled()
             if isinstance(source, np.ndarray):
-                pixels, size = source if self._at_least else _as_rgb(source), source.shape[:2]
+                pixels, size = source, source.shape[:2]
+                if not self._at_least and source.shape[2:] != (3,):
+                    what = f"converting {self._name}[{index}], a {size[1]}x{size[0]} frame"
+                    run.memory.take(3 * size[0] * size[1], what)
+                    pixels = _as_rgb(source)
             else:
-                pixels, size = source.decode(self._at_least, rgbx=bool(self._at_least))
+                pixels, size = source.decode(
+                    self._at_least, rgbx=bool(self._at_least), background=self._background
+                )
             images.append(Tensor(pixels))
             sizes.append(size)
         return {"Out": images, "SourceSize": Tensor(np.array(sizes, np.int32).reshape(-1, 2))}
 
-    def _checked(self, tensors: list[Tensor]) -> "list[Array | EncodedImage]":
+    def _checked(self, tensors: list[Tensor], memory: Reservation) -> "list[Array | EncodedImage]":
         """Checks every frame and every image's header, before anything is decoded."""
-        items = list(islice(_items(tensors), MAX_IMAGES + 1))
+        items = list(islice(images_in(tensors), MAX_IMAGES + 1))
         if len(items) > MAX_IMAGES:
             raise TooLargeError(f"{self._name} has more than the limit of {MAX_IMAGES} images")
         sources: list[Array | EncodedImage] = []
         total = 0
         for index, item in enumerate(items):
             name = f"{self._name}[{index}]"
-            if isinstance(item, np.ndarray):
+            stop_if_cancelled()
+            if isinstance(item, np.ndarray) and not is_file(item):
                 sources.append(_checked_frame(item, name))
                 continue
-            sources.append(image := self._open(item, name))
+            sources.append(image := self._open(item, name, memory))
             total += image.stored_width * image.stored_height
             if total > self._max_pixels:
                 raise TooLargeError(
@@ -107,22 +117,11 @@ def _resizes(step: OperatorStep, key: str) -> bool:
     )
 
 
-def _items(tensors: list[Tensor]) -> Iterator[Array | bytes]:
-    for tensor in tensors:
-        data = tensor.data
-        if data.dtype == object:
-            yield from data.flat
-        elif data.ndim == 4 or data.shape == (0,):
-            yield from data
-        else:
-            yield data
-
-
 def _checked_frame(frame: Array, name: str) -> Array:
     if frame.ndim < 2 or frame.shape[2:] not in ((), (1,), (3,), (4,)) or not frame.size:
         raise InvalidArgumentError(
             f"{name} has shape {list(frame.shape)}, but a frame must be [H, W] or [H, W, C], with "
-            "1, 3 or 4 channels and at least one pixel; send an encoded image as bytes"
+            "1, 3 or 4 channels and at least one pixel"
         )
     return frame
 
