@@ -58,6 +58,7 @@ class BaseClient:
         self._retries = _as_retries(retries)
         self._tls = as_tls(tls)
         self._token = None if token is None else Token(token)
+        self._servers = _channel.most_servers(addresses)
         self._channel = self._connect(addresses)
         self._run = self._channel.unary_unary(f"/{SERVICE}/Run")
         self._run_stream = self._channel.stream_stream(f"/{SERVICE}/RunStream")
@@ -112,7 +113,7 @@ class BaseClient:
         kind = ERRORS.get((code, reason)) or ERRORS.get((code, ""))
         if kind is None:
             return errors.InternalError(f"{self._address} answered {code}: {details}")
-        if kind is errors.UnavailableError:
+        if kind is errors.UnavailableError and not reason:
             if advice := handshake_advice(self._tls, details):
                 return kind(f"the handshake with {self._address} failed: {advice} ({details})")
             return kind(f"no server is available at {self._address}: {details}")

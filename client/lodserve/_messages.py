@@ -16,9 +16,13 @@ from lodserve_proto.wording import unknown_name
 
 
 class Result(dict[str, Tensor]):
-    """A call's outputs by slot. `timings` holds the seconds it spent in each server stage."""
+    """A call's outputs by slot. `timings` holds the seconds it spent in each server stage.
+
+    `version` is a digest of the pipeline's files that answered, or lodserve's for an operator.
+    """
 
     timings: codec.Timings
+    version: str = ""
 
     def __missing__(self, slot: str) -> NoReturn:
         raise KeyError(unknown_name("output", slot, self))
@@ -58,6 +62,7 @@ def fill_result(
 ) -> Result:
     outputs: Any = codec.decode_tensors(message.outputs, payloads)  # No output is a list.
     result.update(outputs)
+    result.version = message.version
     spent = message.timings
     result.timings = codec.Timings(
         spent.decode_seconds, spent.queue_seconds, spent.compute_seconds, spent.encode_seconds

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -48,6 +49,12 @@ class Timings(NamedTuple):
 _TIMINGS = struct.Struct("<2sBdBdBdBd")
 _TIMINGS_PREFIX = wire.field_prefix(inference_pb2.RunResponse.TIMINGS_FIELD_NUMBER, 36)
 TIMINGS_SIZE = _TIMINGS.size
+
+
+@lru_cache(maxsize=256)
+def reply_ending(version: str) -> bytes:
+    """The fields of a RunResponse after its outputs, with room for `write_timings`."""
+    return inference_pb2.RunResponse(version=version).SerializeToString() + bytes(TIMINGS_SIZE)
 
 
 def write_timings(reply: memoryview, timings: Timings) -> None:

@@ -7,6 +7,7 @@ LodserveError
 ├── OverloadedError
 ├── DeadlineExceededError
 ├── UnavailableError
+│   └── BrokenPipelineError
 ├── UnauthenticatedError
 ├── CancelledError
 └── InternalError
@@ -14,7 +15,7 @@ LodserveError
 
 from typing import ClassVar, Self
 
-# The trailing metadata key that tells the two kinds of RESOURCE_EXHAUSTED apart.
+# The trailing metadata key that tells errors of one status code apart.
 REASON_KEY = "lodserve-reason"
 
 
@@ -63,9 +64,15 @@ class DeadlineExceededError(LodserveError):
 
 
 class UnavailableError(LodserveError):
-    """No server could be reached, or it is stopping."""
+    """No server could be reached, it is stopping, or its pipeline failed to load."""
 
     code = "UNAVAILABLE"
+
+
+class BrokenPipelineError(UnavailableError):
+    """No version of the pipeline has loaded on this server. Clients raise the base class."""
+
+    reason = "broken-pipeline"
 
 
 class UnauthenticatedError(LodserveError):

@@ -187,8 +187,22 @@ def test_a_pipeline_that_never_loaded_says_so(server, client):
         "`python deploy/pipelines/fetch.py unfinished --into DIR`, where DIR holds this folder"
     )
     assert server.metric("lodserve_pipeline_ready", target="unfinished") == 0
-    with pytest.raises(lodserve.UnavailableError, match="unfinished failed to load"):
+    with pytest.raises(lodserve.UnavailableError, match=r"^the pipeline unfinished failed to load"):
         client.run("unfinished", {})
+    (frame,) = client.stream("unfinished", [{}])
+    assert type(frame.error) is lodserve.UnavailableError
+    assert server.metric("lodserve_requests_total", code="UNAVAILABLE") == 2  # None was retried.
+
+
+def test_a_call_to_a_broken_pipeline_goes_on_to_a_server_that_has_it(server, tmp_path):
+    write_pipeline(tmp_path / "unfinished", SCALE, model_onnx=scaling_model(2))
+    with (
+        Server("--pipelines", tmp_path) as other,
+        Client([server.address, other.address]) as both,
+    ):
+        wait_until(lambda: len({bool(len(both.status().pipelines) > 1) for _ in range(4)}) == 2)
+        for _ in range(6):
+            assert both.run("unfinished", {"X": [[1, 1]]})["Scaled"].data[0, 0] == 2
 
 
 def test_a_folder_is_reloaded_without_dropping_a_call(server, client, root):

@@ -43,7 +43,9 @@ def test_requests_of_one_shape_are_planned_twice(name, exchange, monkeypatch):
     example = OPERATORS[name].signature.example
     for turn in range(20):
         inputs = {slot: np.float32(data) + turn for slot, data in example.inputs.items()}
-        call = Preparation(OPERATORS[name], exchange(name, inputs, example.attrs), SETTINGS.limits)
+        call = Preparation(
+            Catalog().find(name), exchange(name, inputs, example.attrs), SETTINGS.limits
+        )
         np.testing.assert_array_equal(call.plan.args[0], next(iter(inputs.values())))
     assert planned == {name: 2}
 

@@ -8,9 +8,10 @@ from lodserve_kernels.plan import Plan
 from lodserve_kernels.registry import BY_ANY_NAME
 from lodserve_kernels.signature import Signature
 from lodserve_proto.attributes import Attribute
-from lodserve_proto.errors import NotFoundError, UnavailableError
+from lodserve_proto.errors import BrokenPipelineError, NotFoundError
 from lodserve_proto.tensor import Tensors
 from lodserve_proto.wording import unknown_name
+from lodserve_server.about import version
 from lodserve_server.calls.pipeline_tasks import PipelineTask
 from lodserve_server.calls.tasks import Task
 from lodserve_server.pipelines.pipeline import Pipeline
@@ -25,10 +26,12 @@ class Target:
     # Checks a request. It allocates nothing large and computes nothing.
     plan: Callable[[Tensors, dict[str, Attribute], Limits], Plan]
     task_type: type[Task]
+    version: str  # The digest of a pipeline's files, or the package's version for an operator.
 
 
+_PACKAGE_VERSION = version()
 _OPERATORS = {
-    name: Target("operator", operator.signature, operator.plan, Task)
+    name: Target("operator", operator.signature, operator.plan, Task, _PACKAGE_VERSION)
     for name, operator in BY_ANY_NAME.items()
 }
 
@@ -46,7 +49,7 @@ class Catalog:
         if target is not None:
             return target
         if name in self._targets:
-            raise UnavailableError(
+            raise BrokenPipelineError(
                 f"the pipeline {name} failed to load; `lodserve status` says why"
             )
         raise NotFoundError(unknown_name("target", name, self._targets))
@@ -56,7 +59,9 @@ class Catalog:
         return (target for name, target in by_name if target and name == target.signature.name)
 
     def install(self, pipeline: Pipeline) -> None:
-        target = Target("pipeline", pipeline.signature, pipeline.plan, PipelineTask)
+        target = Target(
+            "pipeline", pipeline.signature, pipeline.plan, PipelineTask, pipeline.version
+        )
         self._replace(self._pipelines | {pipeline.signature.name: target})
 
     def mark_broken(self, name: str) -> None:

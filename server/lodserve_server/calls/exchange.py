@@ -19,6 +19,7 @@ class Exchange(Protocol):
     """
 
     message: bytes
+    version: str  # The path sets the target's, before `decode`. It is part of the reply's layout.
     reply: Reply
 
     def target_name(self) -> str: ...

@@ -39,6 +39,7 @@ class Pipeline:
     batching: Batching | None
     findings: Findings
     footprint: Footprint = field(default_factory=Footprint)
+    version: str = field(init=False, default="")  # Its PipelineFolder sets this digest.
     _dead_after: dict[str, list[str]] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -55,6 +55,8 @@ _Piece: TypeAlias = bytes | tuple[str, Output]
 class InferExchange:
     """The `Exchange` of one Open Inference Protocol call."""
 
+    version: str
+
     def __init__(
         self, message: bytes, catalog: Catalog, limits: Limits, shared: RegionAccess
     ) -> None:
@@ -205,9 +207,11 @@ class InferExchange:
         return [(name, output) if data is None else data]
 
     def _response(self) -> ModelInferResponse:
-        return ModelInferResponse(
+        response = ModelInferResponse(
             model_name=self._model_name, model_version=conventions.VERSION, id=self._id
         )
+        response.parameters["lodserve_version"].string_param = self.version
+        return response
 
     def _envelope(self, size: int) -> bytes:
         """Returns the bytes that precede a response of `size` bytes. They must keep it aligned."""

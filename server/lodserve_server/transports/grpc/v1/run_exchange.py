@@ -21,12 +21,13 @@ from lodserve_server.transports.grpc.screening import (
     screen_reply,
 )
 
-_BLANK_TIMINGS = bytes(codec.TIMINGS_SIZE)
 _TARGET = field_mask(RunRequest, "target")
 
 
 class RunExchange:
     """The `Exchange` of one `Run` call, or of one frame of `RunStream`."""
+
+    version: str
 
     def __init__(self, message: bytes, limits: Limits, shared: RegionAccess) -> None:
         self.message = message
@@ -57,7 +58,7 @@ class RunExchange:
         if self._value_lists:
             tensors = [codec.encode_as_values(name, tensor) for name, tensor in outputs.items()]
             message = RunResponse(outputs=tensors).SerializeToString()
-            self.reply = Reply(Layout([message, _BLANK_TIMINGS], self._limits.max_message_size))
+            self.reply = self._reply_of([message])
             return
         texts = {name: pack_text(outputs[name].data) for name in specs if specs[name].dtype in TEXT}
         for name, gap in self._lay_out(specs, texts).items():
@@ -88,5 +89,9 @@ class RunExchange:
             )
             pieces += [prefix, texts.get(name, (name, output))]
             position += len(prefix) + size
-        self.reply = Reply(Layout([*pieces, _BLANK_TIMINGS], self._limits.max_message_size))
+        self.reply = self._reply_of(pieces)
         return self.reply.gaps()
+
+    def _reply_of(self, pieces: Sequence[bytes | tuple[str, Output]]) -> Reply:
+        ending = codec.reply_ending(self.version)
+        return Reply(Layout([*pieces, ending], self._limits.max_message_size))

@@ -112,5 +112,7 @@ class InferenceService:
 
 
 def _failure(exchange: RunExchange, error: LodserveError) -> bytes:
-    failure = pb.FrameError(code=error.code, reason=error.reason, message=str(error))
+    # Clients of 0.1.0 take a frame's error for an internal one if they do not know its reason.
+    reason = error.reason if error.code == "RESOURCE_EXHAUSTED" else ""
+    failure = pb.FrameError(code=error.code, reason=reason, message=str(error))
     return pb.RunStreamResponse(error=failure).SerializeToString()
