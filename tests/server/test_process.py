@@ -222,7 +222,7 @@ def test_a_crash_names_the_steps_file_and_line(piped, source, status):
     with pytest.raises(UnavailableError):
         act(piped.address, source)
     assert piped.process.wait(PATIENCE_SECONDS) == status
-    assert re.search(rf'steps\.py\\?", line {ACT_LINE},? in act', piped.process.stdout.read())
+    assert re.search(rf'/steps\.py\\?", line {ACT_LINE},? in act', piped.process.stdout.read())
 
 
 def test_a_crash_ends_the_process_though_its_output_is_on_a_full_pipe(full_pipe):

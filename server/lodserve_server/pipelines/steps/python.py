@@ -1,8 +1,6 @@
 """A step that is a Python function in the pipeline's folder."""
 
 import inspect
-import itertools
-import sys
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,12 +13,13 @@ from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.wording import shown
 from lodserve_server.pipelines.scope import Scope, StepAttrs
 from lodserve_server.pipelines.step import Run, is_ctrl_c
+from lodserve_server.pipelines.step_modules import StepModules
 from lodserve_server.pipelines.table import Table
-from lodserve_server.pipelines.text_files import read_bytes
 
 _MAX_ERROR_LENGTH = 500
 
-_module_numbers = itertools.count()
+# The steps of one version share the siblings that they import.
+_modules: weakref.WeakKeyDictionary[Scope, StepModules] = weakref.WeakKeyDictionary()
 
 
 class PythonStep:
@@ -36,12 +35,15 @@ class PythonStep:
         if not self._names or not all(isinstance(name, str) for name in self._names):
             raise InvalidArgumentError(f"outputs = {shown(self._names)}, but must list names")
         self.outputs = [Slot(name, "", NUMERIC + TEXT) for name in self._names]
-        path = scope.file(file)
-        module = ModuleType(f"lodserve_pipeline_{next(_module_numbers)}")
-        # Pickling, as for a multiprocessing.Pool, and dataclasses look a module up by its name.
-        sys.modules[module.__name__] = module
-        weakref.finalize(self, _unload, module).atexit = False
-        _run_source(module, path, file)
+        if scope not in _modules:
+            _modules[scope] = StepModules(scope.folder)
+        self._modules = _modules[scope]  # They stay loaded for as long as a step holds them.
+        module = _run_file(self._modules, scope.file(file), file)
+        for name in self._modules.hidden_siblings():
+            scope.findings.warn(
+                f"`import {name}` gives the installed module, not the folder's own; rename that, "
+                f"or write `from . import {name}`"
+            )
         self._function = getattr(module, function, None)
         if not callable(self._function):
             raise InvalidArgumentError(f"{file} has no function {shown(function)}")
@@ -96,22 +98,10 @@ def _check_arguments(function: Callable[..., object], name: str, given: list[str
         ) from None
 
 
-def _unload(module: ModuleType) -> None:
-    del sys.modules[module.__name__]
-    # Functions and their globals form a cycle, which gc.freeze would keep alive after a reload.
-    vars(module).clear()
-
-
-def _run_source(module: ModuleType, path: Path, file: str) -> None:
-    """Unlike an import, this sees new code at a reload and leaves no cache in the folder."""
-    module.__file__ = str(path)
-    source = read_bytes(path)
+def _run_file(modules: StepModules, path: Path, file: str) -> ModuleType:
     try:
-        exec(compile(source, file, "exec"), module.__dict__)
+        return modules.run(path)
     except BaseException as error:
         if is_ctrl_c(error):
             raise
-        problem = f"{file} raised {type(error).__name__}: {error}"
-        if isinstance(error, ModuleNotFoundError) and (path.parent / f"{error.name}.py").exists():
-            problem += "; a step cannot import the folder's other files, so keep it in one"
-        raise InvalidArgumentError(problem) from error
+        raise InvalidArgumentError(f"{file} raised {type(error).__name__}: {error}") from error
