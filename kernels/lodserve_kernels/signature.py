@@ -101,8 +101,10 @@ class Slot:
         if text and data.size == 0 and (not wanted or dtype in TEXT_DTYPES):
             return trusted_tensor(np.empty(data.shape, TEXT_DTYPES[text]), tensor.lod)
         if not wanted or dtype not in NUMPY_DTYPES:
+            is_for_files = dtype == "string" and self.dtypes == ("bytes", "uint8")
+            hint = "; send a file's bytes, not its path or base64 text" if is_for_files else ""
             raise InvalidArgumentError(
-                f"{self.name} has dtype {dtype}, but must be {' or '.join(self.dtypes)}"
+                f"{self.name} has dtype {dtype}, but must be {' or '.join(self.dtypes)}{hint}"
             )
         try:
             return trusted_tensor(convert(data, wanted), tensor.lod)

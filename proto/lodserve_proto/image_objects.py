@@ -14,7 +14,7 @@ import numpy as np
 from lodserve_proto.errors import InvalidArgumentError
 
 _ORIENTATION = 0x0112
-_TIFF_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I", "F", "I;16", "I;16L", "I;16B")
+_TIFF_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I", "F")
 
 
 def has_image_objects(inputs: object) -> bool:
@@ -53,6 +53,8 @@ def _encoded(image: Any) -> Any:
         return image.fp.read()
     image.load()  # This applies a TIFF's orientation, and finds EXIF that follows a PNG's pixels.
     orientation = orientation_of(image)
+    if image.mode.startswith("I;16"):
+        return _as_16_bit_png(image, orientation)
     if image.has_transparency_data:
         image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
     elif image.mode not in _TIFF_MODES:
@@ -62,6 +64,17 @@ def _encoded(image: Any) -> Any:
     # TIFF holds all these modes uncompressed. A copy has none of the tags of the image's own file.
     file = io.BytesIO()
     image.copy().save(file, "TIFF", compression="raw", tiffinfo={_ORIENTATION: orientation})
+    return file.getvalue()
+
+
+def _as_16_bit_png(image: Any, orientation: int) -> bytes:
+    """Pillow's conversions would clip these samples, and only PNG keeps a transparent value."""
+    pillow, file = sys.modules["PIL.Image"], io.BytesIO()
+    exif = pillow.Exif()
+    exif[_ORIENTATION] = orientation
+    pillow.fromarray(np.asarray(image).astype("<u2")).save(
+        file, "PNG", compress_level=0, exif=exif, transparency=image.info.get("transparency")
+    )
     return file.getvalue()
 
 

@@ -148,9 +148,10 @@ def encoded(kind, size, orientation, **options):
 def build_image(rng):
     kind, size = rng.choice(IMAGE_KINDS), (rng.randint(1, 64), rng.randint(1, 64))
     options = {"progressive": rng.randrange(2), "speed": 10}
-    if kind[0] == "TIFF":
+    orientation = rng.randrange(10)
+    if kind[0] == "TIFF" and 1 <= orientation <= 8:  # libtiff writes no other.
         options["compression"] = rng.choice(TIFF_COMPRESSIONS)
-    content = encoded(kind, size, rng.randrange(10), **options)
+    content = encoded(kind, size, orientation, **options)
     return damaged(content if rng.randrange(20) else HEIC_FILE, rng)
 
 

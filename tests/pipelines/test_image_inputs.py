@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lodserve import AsyncClient, Client
+from lodserve import AsyncClient, Client, InvalidArgumentError
 from lodserve_proto import oip
 from lodserve_proto.oip import oip_pb2
 from lodserve_server import load_pipeline
@@ -116,6 +116,11 @@ def test_a_file_in_shared_memory_and_on_the_open_inference_protocol(server, clie
     assert contents[0] == prepared(JPEG).tobytes()
 
 
+def test_a_path_in_place_of_a_file_is_explained(prepared):
+    with pytest.raises(InvalidArgumentError, match="send a file's bytes, not its path or base64"):
+        prepared("cat.jpg")
+
+
 def test_a_thin_frame_is_still_a_frame(prepared):
     for shape in [(1, 40), (40, 1)]:
         np.testing.assert_allclose(prepared(np.full(shape, 51, np.uint8)), 0.2, rtol=1e-6)
@@ -128,6 +133,8 @@ def test_a_thin_frame_is_still_a_frame(prepared):
         encoded(RGB, "PNG", "P", transparency=bytes(range(200))),
         encoded(RGB, "PNG", transparency=tuple(RGB[4, 5].tolist())),
         encoded(RGB[..., 0] * np.uint16(257), "PNG", orientation=5),
+        encoded(RGB[..., 0] * np.uint16(257), "PNG", transparency=20 * 257),
+        encoded((RGB[..., 0] * np.uint16(257)).astype(">u2"), "TIFF"),
         encoded(RGB[:9, :11], "JPEG", "CMYK", orientation=8),
         encoded(RGB[:9, :11], "JPEG", orientation=6),
         *(encoded(RGBA, kind, orientation=6) for kind in ("TIFF", "WebP", "AVIF", "GIF")),

@@ -197,6 +197,13 @@ def test_an_error_says_which_image(tmp_path, bad, message):
         preparing(tmp_path)({"Image": [good, bad]})
 
 
+def test_a_damaged_tiff_prints_nothing(capfd):
+    data = encoded(RGB, "TIFF", compression="tiff_adobe_deflate")
+    with pytest.raises(InvalidArgumentError, match=r"damaged.*TIFF"):
+        EncodedImage(data[:8] + bytes(20) + data[28:], "it").decode()
+    assert capfd.readouterr() == ("", "")
+
+
 def test_the_limits_are_for_the_whole_call_and_come_before_decoding(tmp_path):
     resources = dataclasses.replace(RESOURCES, max_image_pixels=2 * 48 * 64)
     call, whole = preparing(tmp_path, resources=resources), FILES["BMP"][0]

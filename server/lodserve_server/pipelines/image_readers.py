@@ -4,15 +4,18 @@ The decoders are called directly, as Image.open allows more formats and has its 
 tests/pipelines/test_image_memory.py measures the peaks that the figures here must cover.
 """
 
+import ctypes
 import io
+import logging
 import re
 import struct
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from PIL import AvifImagePlugin, Image
+from PIL import AvifImagePlugin, Image, _imaging
 from PIL.BmpImagePlugin import BmpImageFile
 from PIL.ExifTags import Base as Tag
 from PIL.GifImagePlugin import GifImageFile
@@ -29,6 +32,10 @@ from lodserve_server.pipelines.image_metadata import Stripped
 warnings.filterwarnings("ignore", module=r"PIL\.")
 # The decoder would otherwise start a thread for each core, whatever the core plan says.
 AvifImagePlugin.DEFAULT_MAX_THREADS = 1
+# Pillow and libtiff would write a line to our log for each fault in a caller's TIFF.
+logging.getLogger("PIL.TiffImagePlugin").disabled = True
+with suppress(AttributeError):  # Pillow can be built without libtiff.
+    ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
 
 
 class Header(NamedTuple):
@@ -92,7 +99,9 @@ def lacks_decoder(kind: str) -> bool:
 def _open_heic(file: io.BytesIO) -> Image.Image:
     from pi_heif import HeifImageFile, options
 
-    options.DECODE_THREADS = 0  # The tiles are then decoded in turn, on the calling thread.
+    # Tiles are then decoded in turn. The codec still starts one thread, which inherits the worker's
+    # cores and runs while the worker waits.
+    options.DECODE_THREADS = 0
     options.THUMBNAILS = options.DEPTH_IMAGES = options.AUX_IMAGES = False
     image: Image.Image = HeifImageFile(file)
     return image
