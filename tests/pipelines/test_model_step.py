@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lodserve import InvalidArgumentError, Tensor
+from lodserve_server.pipelines.metered_model import MeteredModel
 from support.golden import assert_same
 from support.pipelines import RESOURCES, load, onnx_model, scaling_model, write_pipeline
 from support.server import wait_until
@@ -109,20 +110,39 @@ def test_a_model_may_take_sequences_last_and_shorten_them(tmp_path):
     assert [rows.tolist() for rows in out.sequences()] == [[[2, 3], [6, 7]], [], [[8, 9]]]
 
 
-def test_a_long_sequence_does_not_pad_the_short_ones(tmp_path):
-    model = onnx_model(
-        [
-            ("Neg", ["x"], "steps", {}),
-            ("Equal", ["mask", "mask"], "all", {}),
-            ("Cast", ["all"], "ones", {"to": 7}),
-            ("ReduceSum", ["ones", "axes"], "padded", {}),
-        ],
-        {"x": ("float32", ["N", "T", 2]), "mask": ("int64", ["N", "T"])},
-        {"steps": ("float32", ["N", "T", 2]), "padded": ("int64", ["N", 1])},
-        axes=[1],
-    )
-    text = SEQUENCES % 'sequence_axis = 1\nmask = "mask"' + 'S = "model"\nP = "model.padded"'
+@pytest.fixture
+def shapes(monkeypatch):
+    """The shape of x in each run of a model."""
+    seen, run = [], MeteredModel.run
+
+    def recording(model, feeds, *rest, **keys):
+        seen.append((feeds["x"].shape, keys["items"]))
+        return run(model, feeds, *rest, **keys)
+
+    monkeypatch.setattr(MeteredModel, "run", recording)
+    return seen
+
+
+def negating(folder):
+    port = ("float32", ["N", "T", 2])
+    model = onnx_model([("Neg", ["x"], "y", {})], {"x": port}, {"y": port})
+    text = SEQUENCES % "sequence_axis = 1" + 'S = "model"'
+    return load(write_pipeline(folder, text, model_onnx=model))
+
+
+def test_a_long_sequence_does_not_pad_the_short_ones(tmp_path, shapes):
+    run = negating(tmp_path)
+    shapes.clear()
     x = Tensor.from_lengths(np.arange(394, dtype=np.float32).reshape(-1, 2), [2, 90, 0, 100, 5])
-    out = load(write_pipeline(tmp_path, text, model_onnx=model))({"X": x})
-    assert_same(out["S"], Tensor(-x.data, x.lod))
-    assert out["P"].data.ravel().tolist() == [5, 100, 5, 100, 5]
+    assert_same(run({"X": x})["S"], Tensor(-x.data, x.lod))
+    assert shapes == [((2, 100, 2), 2), ((3, 5, 2), 3)]
+
+
+def test_a_run_is_cut_to_what_fits_in_memory(tmp_path, shapes, monkeypatch):
+    rows = load(write_pipeline(tmp_path / "rows", ROWS, model_onnx=scaling_model(2)))
+    sequences = negating(tmp_path / "sequences")
+    monkeypatch.setattr(MeteredModel, "items_that_fit", lambda _, size, run: max(6 // size, 1))
+    shapes.clear()
+    assert rows({"X": np.ones((4, 2))})["Out"].data.tolist() == [[2, 2]] * 4
+    sequences({"X": Tensor.from_lengths(np.ones((7, 2)), [3, 1, 1, 1, 1])})
+    assert shapes == [((3, 2), 3), ((1, 2), 1), ((1, 3, 2), 1), ((3, 1, 2), 3), ((1, 1, 2), 1)]

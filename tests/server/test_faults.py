@@ -154,8 +154,9 @@ def test_whatever_a_step_raises_fails_that_call_alone(server, client, source):
 
 
 def test_a_models_error_fails_that_call_alone(server, client):
-    assert type(failure_of(server, client, "look-up", 99)) is lodserve.InternalError
-    wait_until(lambda: "indices element out of data bounds" in server.output())
+    error = failure_of(server, client, "look-up", 99)
+    assert type(error) is lodserve.InvalidArgumentError
+    assert "Gather node refuses this input: indices element out of data bounds" in str(error)
 
 
 @contextmanager

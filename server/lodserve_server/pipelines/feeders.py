@@ -1,212 +1,210 @@
 """Cuts a batch into runs that a model can take, and carries the LoD across them."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from lodserve_kernels.limits import Limits
-from lodserve_proto.dtypes import NUMPY_DTYPES, Array
+from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.lod import offsets_of
-from lodserve_proto.tensor import Tensor, trusted_tensor
+from lodserve_proto.tensor import Tensor
 from lodserve_proto.wording import byte_size
 from lodserve_server.pipelines.metered_model import MeteredModel
 from lodserve_server.pipelines.step import Run
 from lodserve_server.runtimes.model import ModelPort
 
-# Padding a sequence by this many positions costs less than another run of the model.
-_CHEAP_PADDING_LENGTH = 8
+# A copy below this many bytes is not worth a reservation.
+_SMALL_COPY = 1 << 18
 
 
 @dataclass
 class Feeder(ABC):
     """Runs a model on a batch of any size, in as many parts as the model needs."""
 
-    _model: MeteredModel
-    _ports: dict[str, ModelPort]
-    _fixed_batch: int  # This is 0 if the model takes any batch size.
-    _max_batch: int
-    _limits: Limits
+    model: MeteredModel
+    ports: dict[str, ModelPort]
+    fixed_batch: int  # This is 0 if the model takes any batch size.
+    max_batch: int
+    limits: Limits
+    # By index, the outputs that give a sequence for each item, and the axis that it runs along.
+    sequence_axes: dict[int, int] = field(default_factory=dict, kw_only=True)
 
     @abstractmethod
     def run(self, tensors: dict[str, Tensor], run: Run) -> list[Tensor]: ...
 
-    def _infer(self, feeds: dict[str, Array], run: Run) -> list[Array]:
+    def infer(self, feeds: Mapping[str, Array], run: Run, items: int = 1) -> list[Array]:
+        """Makes one run of the model."""
         for name, array in feeds.items():
-            wanted = self._ports[name].shape
-            fits = len(wanted) == array.ndim and all(
-                size in (-1, given) for size, given in zip(wanted, array.shape, strict=True)
-            )
+            wanted = self.ports[name].shape
             # A model that declares no shape looks like one that declares a scalar, so an empty
             # shape is not checked.
-            if wanted and not fits:
+            if wanted and not fits(array.shape, wanted):
                 raise InvalidArgumentError(
                     f"{name} has shape {list(array.shape)}, but the model takes {list(wanted)}"
                 )
         aligned = {name: a if a.flags.aligned else a.copy() for name, a in feeds.items()}
-        return self._model.run(aligned, run)
+        return self.model.run(aligned, run, items=items)
 
-    def _check_size(self, arrays: Sequence[Array], times: float) -> None:
-        size = sum(array.nbytes for array in arrays) * times
-        if size > self._limits.max_output_size:
+    def output_shape(self, index: int) -> tuple[int, ...]:
+        """The shape of the step's output as far as the model declares it, or () if it does not."""
+        shape = self.model.outputs[index].shape
+        axis = self.sequence_axes.get(index, 0)
+        return shape and (-1, *shape[1:axis], *shape[axis + 1 :])
+
+    def batched(self, arrays: Mapping[str, Array], count: int) -> list[str]:
+        """Returns the inputs that have a row for each of `count` items.
+
+        An input with a fixed size of its own is left out, even if that size happens to be `count`.
+        """
+        sizes = ((), (-1,), (self.fixed_batch,))
+        return [
+            name
+            for name, array in arrays.items()
+            if self.ports[name].shape[:1] in sizes and array.shape[:1] == (count,)
+        ]
+
+    def _items_per_run(self, elements: int, run: Run) -> int:
+        return self.fixed_batch or min(self.max_batch, self.model.items_that_fit(elements, run))
+
+    def _check_size(self, size: float) -> None:
+        if size > self.limits.max_output_size:
             raise TooLargeError(
-                f"this batch would take about {byte_size(size)}, past {self._limits.output_limit()}"
+                f"this batch would take about {byte_size(size)}, past {self.limits.output_limit()}"
             )
 
+    def _padding_memory(self, size: int, run: Run) -> AbstractContextManager[None]:
+        return nullcontext() if size < _SMALL_COPY else run.memory.borrow(size, "padding the batch")
 
-class RowFeeder(Feeder):
-    """Feeds a model whose items are the rows of its inputs."""
-
-    def run(self, tensors: dict[str, Tensor], run: Run) -> list[Tensor]:
-        """An output that has one row for each item keeps the first input's LoD."""
-        first = next(iter(tensors.values()))
-        arrays = {name: tensor.data for name, tensor in tensors.items()}
-        count = len(first.data) if first.data.ndim else 1
-        if count == self._fixed_batch or (not self._fixed_batch and 0 < count <= self._max_batch):
-            results = self._infer(arrays, run)
-        else:
-            batched = [name for name in self._batched(arrays) if arrays[name].shape[:1] == (count,)]
-            chunks = []
-            for start, size, rows in self._chunks(count):
-                feeds = {
-                    name: _padded(arrays[name][start : start + size], rows) for name in batched
-                }
-                chunks.append(
-                    [_first_rows(r, size, rows) for r in self._infer(arrays | feeds, run)]
-                )
-                self._check_size(chunks[-1], count / max(size, 1))
-            results = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
-        return [Tensor(r, first.lod if r.shape[:1] == (count,) else None) for r in results]
-
-    def _batched(self, names: Iterable[str]) -> list[str]:
-        """Returns the inputs whose first dimension can be the batch.
-
-        An input with a fixed size of its own is left out, even if that size happens to equal the
-        number of items.
-        """
-        sizes = ((), (-1,), (self._fixed_batch,))
-        return [name for name in names if self._ports[name].shape[:1] in sizes]
-
-    def _chunks(self, count: int) -> list[tuple[int, int, int]]:
-        """Returns each chunk's first item, number of items, and number of rows after padding.
-
-        An empty batch still runs one row, since only the model knows its outputs' shapes.
-        """
-        starts = range(0, max(count, 1), self._max_batch)
-        sizes = [min(self._max_batch, count - start) for start in starts]
-        return [
-            (at, n, self._fixed_batch or max(n, 1)) for at, n in zip(starts, sizes, strict=True)
-        ]
+    def _concatenate(self, index: int, parts: Sequence[Array], run: Run) -> Array:
+        if len(shapes := {part.shape[1:] for part in parts}) > 1:
+            name = self.model.outputs[index].name
+            raise InvalidArgumentError(
+                f"the output {name} is {list(min(shapes))} for one item and {list(max(shapes))} "
+                "for another; send one item at a time, or list it in the step's sequence_outputs"
+            )
+        if (size := sum(part.nbytes for part in parts)) >= _SMALL_COPY:
+            run.memory.take(size, "joining the model's results")
+        return np.concatenate(parts)
 
 
 @dataclass
-class SequenceFeeder(Feeder):
-    """Feeds a model whose items are the LoD sequences of its inputs."""
-
-    _axis: int
-    _mask: str | None
-    _min_length: int
+class WholeFeeder(Feeder):
+    """Feeds a model whose first axis is not a batch, in one run."""
 
     def run(self, tensors: dict[str, Tensor], run: Run) -> list[Tensor]:
-        """Pads each sequence to the longest of its run, and cuts the padding off the outputs."""
-        name, first = next(iter(tensors.items()))
-        for other, tensor in tensors.items():
-            if not tensor.lod or not np.array_equal(tensor.lod[-1], first.lod[-1]):
-                raise InvalidArgumentError(f"{other} needs a LoD, the same for every input")
-        sequences = {other: tensor.sequences() for other, tensor in tensors.items()}
-        lengths = np.diff(first.lod[-1]).tolist()
-        fixed_length = self._ports[name].shape[self._axis]
-        if 0 < fixed_length < max(lengths, default=0):
-            raise InvalidArgumentError(
-                f"{name} has a sequence of {max(lengths)}, but the model takes {fixed_length}"
-            )
+        results = self.infer({name: tensor.data for name, tensor in tensors.items()}, run)
+        return _with_lod(results, next(iter(tensors.values())))
 
-        items: list[dict[int, Array]] = [{} for _ in self._model.outputs]
-        per_position = [_is_per_position(port, fixed_length) for port in self._model.outputs]
-        padded = [fixed_length if fixed_length > 0 else max(n, self._min_length) for n in lengths]
-        for group in self._groups(padded):
-            chunk = [lengths[index] for index in group]
-            rows = self._fixed_batch or max(len(group), 1)
-            length = fixed_length if fixed_length > 0 else max([*chunk, self._min_length])
-            feeds = {
-                other: self._stack([sequences[other][i] for i in group], t.data, rows, length)
-                for other, t in tensors.items()
-            }
-            if self._mask:
-                mask = np.arange(length) < _padded(np.array(chunk, np.int64), rows)[:, None]
-                feeds[self._mask] = mask.astype(NUMPY_DTYPES[self._ports[self._mask].dtype])
-            results = self._infer(feeds, run)
-            for parts, result, is_sequence in zip(items, results, per_position, strict=True):
-                if is_sequence:
-                    self._check_size([result], len(first.data) / length / rows)
-                    pieces = _unpad(result, chunk, length)
-                else:
-                    self._check_size([result], len(lengths) / rows)
-                    pieces = np.split(_first_rows(result, len(group), rows), len(group) or 1)
-                parts.update(zip(group or [0], pieces, strict=True))
+    def output_shape(self, index: int) -> tuple[int, ...]:
+        return self.model.outputs[index].shape
 
+
+@dataclass
+class RowFeeder(Feeder):
+    """Feeds a model whose items are the rows of its inputs."""
+
+    # These inputs were not cut into rows at load, so nothing shows that cutting them is safe.
+    untested: frozenset[str] = frozenset()
+
+    def run(self, tensors: dict[str, Tensor], run: Run) -> list[Tensor]:
+        first = next(iter(tensors.values()))
+        arrays = {name: tensor.data for name, tensor in tensors.items()}
+        count = len(first.data) if first.data.ndim else 1
+        if count == (self.fixed_batch or 1) and not self.sequence_axes:
+            return _with_lod(self.infer(arrays, run, count), first)
+        batched = self.batched(arrays, count)
+        elements = sum(math.prod(arrays[name].shape[1:]) for name in batched)
+        step = 1 if self.sequence_axes else self._items_per_run(elements, run)
+        may_split = self.untested.isdisjoint(batched)
+        if (
+            count
+            and not (self.fixed_batch or self.sequence_axes)
+            and (count <= step or not may_split)
+        ):
+            return _with_lod(self.infer(arrays, run, count), first)
+
+        chunks, size = [], 0
+        # An empty batch still runs one row, since only the model knows its outputs' shapes.
+        for start in range(0, max(count, 1), step):
+            part = {name: arrays[name][start : start + step] for name in batched}
+            items = min(step, count - start)
+            chunks.append(self._run_part(arrays, part, items, run))
+            size += sum(result.nbytes for result in chunks[-1])
+            self._check_size(size if self.sequence_axes else size * count / max(start + items, 1))
         outputs = []
-        for parts, is_sequence in zip(items, per_position, strict=True):
-            pieces = [parts[index] for index in range(len(parts))]
-            level = [offsets_of([len(p) for p in pieces[: len(lengths)]])] if is_sequence else []
-            outputs.append(trusted_tensor(np.concatenate(pieces), (*first.lod[:-1], *level)))
+        for index, parts in enumerate(zip(*chunks, strict=True)):
+            lengths = [len(part) for part in parts[:count]]
+            level = [offsets_of(lengths)] if index in self.sequence_axes else []
+            outputs.append(Tensor(self._concatenate(index, parts, run), [*first.lod, *level]))
         return outputs
 
-    def _groups(self, lengths: list[int]) -> list[list[int]]:
-        """Returns the indices of the sequences in each run of the model.
+    def _run_part(
+        self, arrays: dict[str, Array], part: dict[str, Array], items: int, run: Run
+    ) -> list[Array]:
+        rows = self.fixed_batch or max(items, 1)
+        size = sum(array.itemsize * math.prod(array.shape[1:]) for array in part.values()) * rows
+        with self._padding_memory(size * (rows != items), run):
+            feeds = {name: padded_rows(array, rows) for name, array in part.items()}
+            results = self.infer(arrays | feeds, run, rows)
+        return [self._own_rows(index, result, items, rows) for index, result in enumerate(results)]
 
-        Sequences of similar length run together, because padding costs as much to compute as data.
-        """
-        groups: list[list[int]] = [[]]
-        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-            longest = lengths[groups[-1][0] if groups[-1] else index]
-            is_much_shorter = longest - lengths[index] > max(longest // 4, _CHEAP_PADDING_LENGTH)
-            if len(groups[-1]) == self._max_batch or (is_much_shorter and not self._fixed_batch):
-                groups.append([])
-            groups[-1].append(index)
-        return groups
-
-    def _stack(self, sequences: Sequence[Array], like: Array, rows: int, length: int) -> Array:
-        if like.ndim < self._axis:
-            raise InvalidArgumentError(f"rows of shape {list(like.shape[1:])} do not fit the model")
-        shape = [rows, *like.shape[1:]]
-        shape.insert(self._axis, length)
-        self._check_size([like[:1]], rows * length)
-        batch = np.zeros(shape, like.dtype)
-        positions_first = np.moveaxis(batch, self._axis, 1)
-        for index, sequence in enumerate(sequences):
-            positions_first[index, : len(sequence)] = sequence
-        return batch
+    def _own_rows(self, index: int, result: Array, items: int, rows: int) -> Array:
+        """Returns the rows of a result that belong to real items, rather than to padding."""
+        name, axis = self.model.outputs[index].name, self.sequence_axes.get(index)
+        result = np.atleast_1d(result)
+        if axis is None:
+            return first_rows(name, result, items, rows)
+        own = result[0] if axis else _one_copy(name, result, rows)
+        return own if items else own[:0]
 
 
-def _padded(array: Array, rows: int) -> Array:
-    if len(array) == rows:
-        return array
-    fill = "" if array.dtype == object else 0
-    return np.concatenate(
-        [array, np.full((rows - len(array), *array.shape[1:]), fill, array.dtype)]
+def fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
+    return len(shape) == len(declared) and all(
+        size in (-1, given) for size, given in zip(declared, shape, strict=True)
     )
 
 
-def _first_rows(result: Array, size: int, rows: int) -> Array:
+def padded_rows(array: Array, rows: int) -> Array:
+    """Fills a batch with copies of its last row, which the model is as sure to take as that row."""
+    if len(array) == rows:
+        return array
+    if not len(array):
+        return np.full((rows, *array.shape[1:]), "" if array.dtype == object else 0, array.dtype)
+    return array[np.minimum(np.arange(rows), len(array) - 1)]
+
+
+def first_rows(name: str, result: Array, items: int, rows: int) -> Array:
     if result.shape[:1] != (rows,):
         raise InvalidArgumentError(
-            f"an output of shape {list(result.shape)} has no row for each of the {rows} items, "
-            "so the model cannot take this batch"
+            f"the output {name} has shape {list(result.shape)}, not a row for each of {rows} "
+            "items; if it has any number of rows for an item, list it in sequence_outputs"
         )
-    return result[:size]
+    return result[:items]
 
 
-def _is_per_position(port: ModelPort, fixed_length: int) -> bool:
-    """Whether the output has a row for each position of a sequence, not one for the whole."""
-    return len(port.shape) > 1 and port.shape[1] in (-1, fixed_length)
+def _one_copy(name: str, result: Array, copies: int) -> Array:
+    """Returns one image's detections, from those of a batch of `copies` of that image."""
+    if copies == 1:
+        return result
+    count, rest = divmod(len(result), copies)
+    if rest:
+        raise InvalidArgumentError(
+            f"the output {name} has {len(result)} rows for {copies} copies of one item, so they "
+            "cannot be told apart; export the model with a batch of 1"
+        )
+    # The model may sort its rows by image or by score. The right reading finds the copies alike.
+    by_image = result.reshape(copies, count, *result.shape[1:])
+    by_score = result.reshape(count, copies, *result.shape[1:]).swapaxes(0, 1)
+    own: Array = min(by_image, by_score, key=lambda each: np.count_nonzero(each != each[0]))[0]
+    return own
 
 
-def _unpad(result: Array, lengths: list[int], padded_length: int) -> list[Array]:
-    if result.shape[1] == padded_length:
-        return [result[index, :length] for index, length in enumerate(lengths or [0])]
-    if len(lengths) > 1:
-        raise ValueError("the model changes a sequence's length, so it needs max_batch = 1")
-    return [result[0] if any(lengths) else result[0, :0]]
+def _with_lod(results: Sequence[Array], first: Tensor) -> list[Tensor]:
+    """An output that has one row for each of the first input's keeps its LoD."""
+    rows = first.data.shape[:1]
+    return [Tensor(result, first.lod if result.shape[:1] == rows else None) for result in results]

@@ -15,6 +15,7 @@ from lodserve_server.pipelines.memory import Reservation
 from lodserve_server.pipelines.pipeline import Batching, Pipeline
 from lodserve_server.pipelines.scope import Resources, Scope
 from lodserve_server.pipelines.step import Step
+from lodserve_server.pipelines.steps.constant import ConstantStep
 from lodserve_server.pipelines.steps.images import ImageStep
 from lodserve_server.pipelines.steps.labels import LabelsStep
 from lodserve_server.pipelines.steps.model import ModelStep
@@ -34,6 +35,7 @@ _STEP_KINDS: dict[str, Callable[[Table, Scope], Step]] = {
     "python": PythonStep,
     "labels": LabelsStep,
     "tokenizer": TokenizerStep,
+    "constant": ConstantStep,
 }
 _KEYS = ["format", "doc", "threads", "batching", "inputs", "attrs", "steps", "outputs"]
 _TOML_HINTS = {
@@ -141,13 +143,42 @@ def _check_name(name: str, scope: Scope) -> None:
         raise InvalidArgumentError("an input already has this name")
 
 
+def _check_input_name(name: str, value: object) -> None:
+    if not is_input_name(name):
+        raise InvalidArgumentError("a name must be printable, and cannot hold =")
+    if isinstance(value, dict) and len(value) == 1 and not value.keys() & {"type", "doc", "shape"}:
+        dotted = f"{name}.{next(iter(value))}"
+        raise InvalidArgumentError(
+            f'the key type is missing; if the name is "{dotted}", put it in quotes'
+        )
+
+
+def is_input_name(name: str) -> bool:
+    """The command line ends an input's name at the first =."""
+    return bool(name) and name.isprintable() and "=" not in name
+
+
+def _clashing_name(slots: list[Slot]) -> str | None:
+    """Finds a name that the Open Inference Protocol would also give to a part of another slot."""
+    by_name = {slot.name: slot for slot in slots}
+    for name in by_name:
+        level, item = re.fullmatch(r"(.+)\.lod\.\d+", name), re.fullmatch(r"(.+)\.\d+", name)
+        if level and level[1] in by_name:
+            return f"{name}: this is the name of a LoD level of {level[1]}"
+        if item and item[1] in by_name and by_name[item[1]].is_list:
+            return f"{name}: this is the name of an image of {item[1]}"
+    return None
+
+
 def _read_inputs(document: Table, scope: Scope) -> dict[str, InputDeclaration]:
     inputs = {}
     for name, value in document.require("inputs", dict).items():
         with inside(f"input {name}"):
-            _check_name(name, scope)
+            _check_input_name(name, value)
             inputs[name] = read_input(name, value)
             scope.add_input(inputs[name].slot)
+    if problem := _clashing_name([declared.slot for declared in inputs.values()]):
+        raise InvalidArgumentError(f"input {problem}")
     return inputs
 
 
@@ -171,8 +202,12 @@ def _read_steps(document: Table, scope: Scope) -> dict[str, Step]:
             kind = next((key for key in _STEP_KINDS if key in table.values), None)
             if kind is None:
                 raise InvalidArgumentError(f"it needs one of the keys {', '.join(_STEP_KINDS)}")
-            steps[name] = _STEP_KINDS[kind](table, scope)
-            scope.add_outputs(name, steps[name].outputs)
+            step = steps[name] = _STEP_KINDS[kind](table, scope)
+            scope.add_outputs(name, step.outputs)
+            if isinstance(step, TokenizerStep):
+                scope.tokens |= {f"{name}.{slot}": each for slot, each in step.tokens.items()}
+            elif isinstance(step, ConstantStep):
+                scope.constants.add(scope.key(name, name))
     return steps
 
 
@@ -187,6 +222,8 @@ def _read_outputs(document: Table, scope: Scope) -> tuple[dict[str, str], list[S
                 raise InvalidArgumentError(f"{shown(results[name])} is a list, not one tensor")
             doc = table.get("doc", source.doc)
             slots.append(dataclasses.replace(source, name=name, doc=doc, optional=False))
+    if problem := _clashing_name(slots):
+        scope.findings.broken_rule(f"output {problem}")
     return results, slots
 
 

@@ -26,6 +26,15 @@ class Resources:
     max_image_pixels: int
 
 
+@dataclass(frozen=True)
+class Tokens:
+    """What a model step needs to know about a tokenizer's output."""
+
+    pad_id: int
+    pads_left: bool
+    max_length: int
+
+
 class StepAttrs:
     """A step's attributes. Each is a fixed value, or "$name" for an attribute of the pipeline."""
 
@@ -68,6 +77,8 @@ class Scope:
         self.attrs: dict[str, Attr] = {}
         self.untyped_attrs: set[str] = set()
         self.slots: dict[str, Slot] = {}
+        self.tokens: dict[str, Tokens] = {}  # By key, as is `constants`.
+        self.constants: set[str] = set()
         self._keys: dict[str, str] = {}
 
     def add_input(self, slot: Slot) -> None:
@@ -79,6 +90,8 @@ class Scope:
         self._keys[step] = f"{step}.{outputs[0].name}"
         for slot in outputs:
             key = f"{step}.{slot.name}"
+            if key in self.slots:
+                raise InvalidArgumentError(f"its output {key} has the name of an input")
             self.slots[key], self._keys[key] = slot, key
 
     def has(self, name: str) -> bool:

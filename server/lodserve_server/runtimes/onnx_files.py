@@ -28,7 +28,8 @@ _NESTED = {
     },
     "sparse tensor": {1: "tensor", 2: "tensor"},
 }
-_ATTRIBUTE_LISTS = (7, 8, 9)
+_OP_TYPE, _FLOATS, _INTS, _STRINGS = 4, 7, 8, 9
+_ATTRIBUTE_LISTS = (_FLOATS, _INTS, _STRINGS)
 _DIMS, _DATA_TYPE, _NAME, RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
 _VARINT, LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -93,6 +94,13 @@ def weight_files(path: Path) -> list[Path]:
     return read_outline(path).weight_files()
 
 
+def zipmap_keys(path: Path) -> list[list[str | int]]:
+    """The keys of each ZipMap node, in the order of its input's columns."""
+    nodes = [message for message in read_outline(path).walk() if message.kind == "node"]
+    with path.open("rb") as file:
+        return [keys for node in nodes if (keys := _Reader(path, file).zipmap_keys(node))]
+
+
 def read_outline(path: Path) -> Message:
     """The model's messages that lead to tensors. A model in the ORT format shows none."""
     try:
@@ -128,6 +136,18 @@ class _Reader:
                 # An attribute has one value, and a tree model's list has millions of fields.
                 break
         return message
+
+    def zipmap_keys(self, node: Message) -> list[str | int]:
+        keys: list[str | int] = []
+        if any(
+            f.number == _OP_TYPE and self._text(f) == "ZipMap" for f in self._fields(node.place)
+        ):
+            for inner in (f for child in node.children for f in self._fields(child.place)):
+                if inner.number == _STRINGS:
+                    keys.append(self._text(inner))
+                while inner.number == _INTS and self._file.tell() < inner.end:
+                    keys.append(int.from_bytes(self._varint().to_bytes(8), signed=True))
+        return keys
 
     def _tensor(self, place: Field) -> StoredTensor:
         tensor, entries, is_external = StoredTensor(), {}, False

@@ -7,16 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from lodserve_kernels._native import stop_if_cancelled
-from lodserve_proto.dtypes import NUMERIC, Array
+from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.runtimes.arena import bytes_of_run
 from lodserve_server.runtimes.model import Interruptible, ModelPort
+from lodserve_server.runtimes.onnx_outputs import DTYPES, converted_outputs
 from lodserve_server.runtimes.onnx_session import import_runtime, open_session
 
-_DTYPES = {f"tensor({name})": name for name in (*NUMERIC, "string")}
-_DTYPES |= {"tensor(float)": "float32", "tensor(double)": "float64"}
 # ONNX Runtime has no exception type for a failed allocation, so we match the message.
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory")
+# ONNX Runtime raises these, from a module that is not public, when a node refuses its input.
+_REFUSALS = ("InvalidArgument", "Fail", "RuntimeException")
+_NODE = re.compile(r"while running (\S+) node")
+# A message may give a place in the runtime's source, with the function and the failed condition.
+_SOURCE = re.compile(
+    r"\S+\.(?:cc|cpp|h|hpp):\d+ (?:.* was false\. ?|.*\)(?: const)?(?: \[.*?\])? (?=[A-Z])|\S+ )?"
+)
+_MAX_REASON = 400
 
 
 class OnnxModel:
@@ -30,7 +37,21 @@ class OnnxModel:
         self._runtime = import_runtime()
         self._session = open_session(path, cpus, pin=pin)
         self.inputs = [_port(node) for node in self._session.get_inputs()]
-        self.outputs = [_port(node) for node in self._session.get_outputs() if node.type in _DTYPES]
+        nodes = self._session.get_outputs()
+        self.outputs = [_port(node) for node in nodes if node.type in DTYPES]
+        self._fetched = [port.name for port in self.outputs]
+        others = {node: converted_outputs(node, path) for node in nodes if node.type not in DTYPES}
+        self._converted = [each for tensors in others.values() for each in tensors]
+        self._fetched += [node.name for node, tensors in others.items() if tensors]
+        self._tensor_count = len(self.outputs)
+        # These come last, since a step's name alone stands for the first output that is a tensor.
+        self.outputs += [each.port for each in self._converted]
+        self.conversions = [each.description for each in self._converted]
+        self.omissions = [
+            f"the output {node.name} is a {node.type}, which cannot be served"
+            for node, tensors in others.items()
+            if not tensors
+        ]
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
 
     def run(self, feeds: Mapping[str, Array], run: Interruptible) -> list[Array]:
@@ -38,15 +59,18 @@ class OnnxModel:
         run.interrupt = lambda: setattr(options, "terminate", True)
         try:
             stop_if_cancelled()
-            results: list[Array] = self._session.run([o.name for o in self.outputs], feeds, options)
+            results: list[Array] = self._session.run(self._fetched, feeds, options)
         except Exception as error:
             stop_if_cancelled()
             if _OUT_OF_MEMORY.search(str(error)):
                 raise MemoryError(str(error)) from None
+            if type(error).__name__ in _REFUSALS:
+                raise InvalidArgumentError(_refusal(str(error))) from None
             raise
         finally:
             run.interrupt = None
-        return results
+        made = [each.convert(results[self._fetched.index(each.source)]) for each in self._converted]
+        return results[: self._tensor_count] + made
 
     def measure(self, feeds: Mapping[str, Array]) -> int:
         return bytes_of_run(
@@ -67,10 +91,18 @@ class OnnxModel:
         return options
 
 
+def _refusal(message: str) -> str:
+    node = _NODE.search(message)
+    reason = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
+    reason = _SOURCE.sub("", " ".join(reason.rpartition("Status Message: ")[2].split()))
+    place = f"the model's {node[1]} node" if node else "the model"
+    return f"{place} refuses this input: {reason[:_MAX_REASON] or 'a check of it failed'}"
+
+
 def _port(node: Any) -> ModelPort:
-    if node.type not in _DTYPES:
+    if node.type not in DTYPES:
         raise InvalidArgumentError(
             f"the input {node.name} is a {node.type}, which is not supported"
         )
     shape = tuple(size if isinstance(size, int) and size > 0 else -1 for size in node.shape)
-    return ModelPort(node.name, _DTYPES[node.type], shape)
+    return ModelPort(node.name, DTYPES[node.type], shape)

@@ -9,7 +9,7 @@ from lodserve_kernels.signature import Slot
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
-from lodserve_server.pipelines.scope import Scope
+from lodserve_server.pipelines.scope import Scope, Tokens
 from lodserve_server.pipelines.step import Run, single
 from lodserve_server.pipelines.table import Table
 from lodserve_server.pipelines.text_files import read_text
@@ -19,6 +19,8 @@ from lodserve_server.runtimes.extras import import_extra
 # A token of prose has about five characters.
 _CHARACTERS_PER_TOKEN = 64
 _BYTES_PER_TOKEN = 16
+# Many files set no padding, but have one of these tokens for it.
+_PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<PAD>")
 _INPUTS = {
     "input": Slot("input", "", ("string",), (1, 1)),
     "pair": Slot("pair", "", ("string",), (1, 1), (1, 7)),
@@ -46,7 +48,7 @@ class TokenizerStep:
         text = read_text(path)
         try:
             tokenizer = library.Tokenizer.from_str(text)
-            tokenizer.padding = None
+            padding, tokenizer.padding = tokenizer.padding, None
             tokenizer.truncation = library.Truncation(max_length=max_length)
             self._tokenizer = tokenizer.compile()
         except Exception as error:
@@ -58,6 +60,13 @@ class TokenizerStep:
             raise InvalidArgumentError(
                 f"max_length = {max_length}, but must be more than the {markers} special tokens"
             )
+        known = (self._tokenizer.token_to_id(token) for token in _PAD_TOKENS)
+        pad_id = padding.pad_id if padding else next((n for n in known if n is not None), 0)
+        pads_left = bool(padding) and padding.direction == "left"
+        self.tokens = {
+            "input_ids": Tokens(pad_id, pads_left, max_length),
+            "token_type_ids": Tokens(padding.pad_type_id if padding else 0, pads_left, max_length),
+        }
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
         checked = {key: _INPUTS[key].check(single(inputs, key)) for key in inputs}

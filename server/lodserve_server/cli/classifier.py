@@ -1,0 +1,47 @@
+"""Tells whether a model is plainly a classifier, so that `init` can name its classes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lodserve_proto.dtypes import NUMPY_DTYPES
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_server.pipelines.probes.common import varied
+from lodserve_server.pipelines.step import Run
+from lodserve_server.runtimes.model import ModelPort
+from lodserve_server.runtimes.onnx_runtime import OnnxModel
+
+_OPEN_SIZE = 224
+
+
+@dataclass(frozen=True)
+class Classifier:
+    output: str
+    classes: int
+    gives_probabilities: bool
+    labels: str  # The file's name in the pipeline's folder.
+
+
+def as_classifier(model: OnnxModel, labels: str) -> Classifier:
+    """Runs the model once. The error says why it is not plainly a classifier."""
+    scores = [port for port in model.outputs if port.dtype.startswith("float")]
+    if len(scores) != 1:
+        raise InvalidArgumentError(f"the model has {len(scores)} float outputs, not one of scores")
+    feeds = {
+        port.name: varied(np.zeros(0, NUMPY_DTYPES.get(port.dtype, object)), _shape(port), 0)
+        for port in model.inputs
+    }
+    result = model.run(feeds, Run({}))[model.outputs.index(scores[0])]
+    first = model.inputs[0]
+    # An open number of rows for a fixed batch means a row for each detection.
+    has_rows = first.shape[:1] == (-1,) or scores[0].shape[:1] != (-1,)
+    if result.ndim != 2 or list(result.shape[:1]) != _shape(first)[:1] or not has_rows:
+        raise InvalidArgumentError(f"its output is {list(scores[0].shape)}, not [N, classes]")
+    if result.shape[1] < 2:
+        raise InvalidArgumentError("its output has one score, not one for each class")
+    sums_to_one = result.min() >= 0 and np.allclose(result.sum(1, np.float64), 1, atol=1e-2)
+    return Classifier(scores[0].name, result.shape[1], bool(sums_to_one), labels)
+
+
+def _shape(port: ModelPort) -> list[int]:
+    return [n if n > 0 else _OPEN_SIZE if axis else 1 for axis, n in enumerate(port.shape)]
