@@ -11,8 +11,14 @@ from lodserve_proto.tensor import Input, Tensor, as_tensors
 from lodserve_server.calls.resources import resources_for
 from lodserve_server.machine.core_plan import plan_cores
 from lodserve_server.machine.defaults import default_settings
-from lodserve_server.pipelines import loading
-from lodserve_server.pipelines.dry_run import dry_run
+from lodserve_server.pipelines.folder import PipelineFolder
+from lodserve_server.pipelines.proving import load_and_prove
+
+
+class LocalResult(dict[str, Tensor]):
+    """A call's outputs by slot. `version` is the digest that a server gives the same files."""
+
+    version: str
 
 
 class LoadedPipeline:
@@ -23,12 +29,11 @@ class LoadedPipeline:
         resources = resources_for(settings, plan_cores(settings.cores))
         path = Path(os.path.abspath(folder))  # noqa: PTH100  A link keeps its own name.
         self._limits = resources.limits
-        self._pipeline = loading.load_pipeline(path, resources)
-        dry_run(self._pipeline)
+        self._pipeline, _ = PipelineFolder(path).load_first(lambda: load_and_prove(path, resources))
 
     def run(
         self, inputs: Mapping[str, Input], attrs: Mapping[str, object] | None = None
-    ) -> dict[str, Tensor]:
+    ) -> LocalResult:
         """Runs it on the calling thread. Inputs and outputs are those of `Client.run`."""
         try:
             if has_image_objects(inputs):
@@ -36,7 +41,7 @@ class LoadedPipeline:
                 images = [slot.name for slot in slots if slot.dtypes == ("bytes", "uint8")]
                 inputs = with_images_encoded(inputs, images)
             plan = self._pipeline.plan(as_tensors(inputs), as_attributes(attrs), self._limits)
-            return plan.run_here()
+            result = LocalResult(plan.run_here())
         except InternalError as error:
             cause, step = error.__cause__, str(error).partition(";")[0]
             problem = f"{self._pipeline.signature.name}: {step}: {type(cause).__name__}: {cause}"
@@ -44,3 +49,5 @@ class LoadedPipeline:
         except LodserveError as error:
             error.within(self._pipeline.signature.name)
             raise
+        result.version = self._pipeline.version
+        return result

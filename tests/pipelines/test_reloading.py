@@ -95,12 +95,12 @@ def test_reloads_leak_nothing(server, client, root):
 
 
 def test_scans_that_overlap_loads_leave_no_more_threads(root, monkeypatch):
-    scanners, fingerprint = set(), watcher._fingerprint
+    scanners, scan = set(), watcher.Watcher._scan
 
-    def slow_fingerprint(folder):
+    def slow_scan(self):
         scanners.add(threading.current_thread())
         time.sleep(0.02)
-        return fingerprint(folder)
+        return scan(self)
 
     async def load_while_scanning():
         watching = watcher.Watcher(
@@ -109,10 +109,10 @@ def test_scans_that_overlap_loads_leave_no_more_threads(root, monkeypatch):
         scans = [asyncio.create_task(watching.watch(0)) for _ in range(2)]
         while len([each for each in watching.states.values() if each.loaded_at]) < 3:
             await asyncio.sleep(0.01)
-        for scan in scans:
-            scan.cancel()
+        for each in scans:
+            each.cancel()
 
-    monkeypatch.setattr(watcher, "_fingerprint", slow_fingerprint)
+    monkeypatch.setattr(watcher.Watcher, "_scan", slow_scan)
     asyncio.run(asyncio.wait_for(load_while_scanning(), PATIENCE_SECONDS))
     assert len(scanners) == 1
 

@@ -47,8 +47,8 @@ def read_inputs(
 
 def given_files(words: Sequence[str], slot: str) -> list[Path]:
     """Returns the files that the arguments may have put into `slot`, except tensor files."""
-    values = [value for name, value in map(_split, words) if name in (slot, None)]
-    return [_path(value) for value in values if _is_file(value) and not _tensor_file(value)]
+    values = [value for name, value in map(split_word, words) if name in (slot, None)]
+    return [expanded_path(value) for value in values if _is_file(value) and not _tensor_file(value)]
 
 
 def _as_one(tensors: list[Tensor], slot: SlotSpec) -> Tensor:
@@ -63,7 +63,7 @@ def _as_one(tensors: list[Tensor], slot: SlotSpec) -> Tensor:
             tensor = Tensor([each.data.item() for each in tensors])
     elif len(tensors) > 1:
         raise InvalidArgumentError(f"input {slot.name} is given twice")
-    if tensor.lod or not (_is_for("string", slot) or _is_for("bytes", slot)):
+    if tensor.lod or not (is_for("string", slot) or is_for("bytes", slot)):
         return tensor
     if tensor.data.ndim > slot.max_rank == 1:
         nested = nested_strings(tensor.data.tolist())
@@ -93,14 +93,14 @@ def _declared(name: str, specs: dict[str, Any], kind: str) -> Any:
     return specs[name]
 
 
-def _split(word: str) -> tuple[str | None, str]:
+def split_word(word: str) -> tuple[str | None, str]:
     name, equals, value = word.partition("=")
     is_named = equals and not word.startswith(_JSON_OPENERS) and not _is_file(word)
     return (name, value) if is_named else (None, word)
 
 
 def _is_file(text: str) -> bool:
-    return os.path.isfile(_path(text))  # noqa: PTH113  Path.is_file raises on a long text.
+    return os.path.isfile(expanded_path(text))  # noqa: PTH113  Path.is_file raises on a long text.
 
 
 def _is_json(value: str) -> bool:
@@ -109,17 +109,17 @@ def _is_json(value: str) -> bool:
 
 def _tensor_file(value: str) -> tuple[Path, str | None] | None:
     match = None if _is_json(value) else _TENSOR_FILE.fullmatch(value)
-    return (_path(match["path"]), match["key"]) if match else None
+    return (expanded_path(match["path"]), match["key"]) if match else None
 
 
-def _path(text: str) -> Path:
+def expanded_path(text: str) -> Path:
     # A shell does not always expand the tilde in SLOT=~/file. Path.expanduser is avoided because it
     # raises an error for an unknown user.
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def _named_tensors(word: str, slots: dict[str, SlotSpec]) -> Iterator[tuple[str, Tensor]]:
-    name, value = _split(word)
+    name, value = split_word(word)
     file = _tensor_file(value)
     if name is None and file and file[1] is None:
         tensors = tensor_files.load_all(file[0])
@@ -131,7 +131,7 @@ def _named_tensors(word: str, slots: dict[str, SlotSpec]) -> Iterator[tuple[str,
     try:
         yield slot.name, _tensor(value, slot)
     except InvalidArgumentError as error:
-        if _is_for("string", slot) and not (file and _is_file(str(file[0]))):
+        if is_for("string", slot) and not (file and _is_file(str(file[0]))):
             error = InvalidArgumentError(f"""{error}. If it is plain text, write '["..."]'""")
         raise error.within(f"input {slot.name}") from None
 
@@ -145,7 +145,7 @@ def _only_input(slots: dict[str, SlotSpec], word: str) -> str:
     return required[0]
 
 
-def _is_for(dtype: str, slot: SlotSpec) -> bool:
+def is_for(dtype: str, slot: SlotSpec) -> bool:
     """Whether the slot is meant for `dtype`.
 
     A slot that also takes floats is not, since a bare word is more likely a number there.
@@ -158,9 +158,9 @@ def _tensor(value: str, slot: SlotSpec) -> Tensor:
         return from_json(parse_json(value))
     if file := _tensor_file(value):
         return tensor_files.load_one(*file, slot.name)
-    if _is_for("bytes", slot):
-        return Tensor(np.array(tensor_files.load_bytes(_path(value)), object))
-    if _is_for("string", slot):
+    if is_for("bytes", slot):
+        return Tensor(np.array(tensor_files.load_bytes(expanded_path(value)), object))
+    if is_for("string", slot):
         return Tensor(np.array(value, object))
     try:
         return from_json(parse_json(f"[{value}]" if "," in value else value))
@@ -173,7 +173,7 @@ def _tensor(value: str, slot: SlotSpec) -> Tensor:
 def _attach_lods(inputs: dict[str, list[Tensor]], words: Sequence[str]) -> None:
     given: dict[str, list[str]] = {}
     for word in words:
-        name, value = _split(word)
+        name, value = split_word(word)
         if name is None and len(inputs) != 1:
             raise InvalidArgumentError(
                 f"write --lod SLOT=OFFSETS to say which input {shown(word)} is for"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 import click
 
 from lodserve_proto.v1.inference_pb2 import PipelineStatus, TargetStats, Worker
+from lodserve_proto.wording import byte_size
 from lodserve_server.cli.activity import PERCENTILES, percentile_cells, percentiles
 from lodserve_server.cli.connection import (
     access_options,
@@ -72,7 +73,8 @@ def status(
     print_table(["Worker", "CPU", "Class", "Pinned", "Jobs", "Busy"], map(_worker, state.workers))
     if state.pipelines:
         click.echo()
-        print_table(["Pipeline", "State", "Loaded", "Error"], map(_pipeline, state.pipelines))
+        headings = ["Pipeline", "State", "Version", "Loaded", "Memory", "Error"]
+        print_table(headings, map(_pipeline, state.pipelines))
         print_lines(f"Warning: {p.name}: {text}" for p in state.pipelines for text in p.warnings)
     if state.targets:
         click.echo()
@@ -88,10 +90,12 @@ def _worker(worker: Worker) -> list[object]:
 
 def _pipeline(pipeline: PipelineStatus) -> list[object]:
     if not pipeline.ready:
-        return [pipeline.name, "broken" if pipeline.error else "loading", "-", pipeline.error]
+        state = "broken" if pipeline.error else "loading"
+        return [pipeline.name, state, "-", "-", "-", pipeline.error]
     loaded = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(pipeline.loaded_at))
     state = "old version serves" if pipeline.error else "ready"
-    return [pipeline.name, state, loaded, pipeline.error]
+    memory = f"{byte_size(pipeline.resident_bytes)} + {byte_size(pipeline.working_bytes)}"
+    return [pipeline.name, state, pipeline.version, loaded, memory, pipeline.error]
 
 
 def _target(stats: TargetStats, bounds: Sequence[float]) -> list[object]:

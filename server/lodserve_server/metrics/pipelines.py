@@ -22,9 +22,21 @@ class PipelineCollector(Collector):
         broken = GaugeMetricFamily(
             "lodserve_pipeline_broken", "1 if its folder failed to load.", labels=["target"]
         )
+        info = GaugeMetricFamily(
+            "lodserve_pipeline_info", "1 for the version that serves.", labels=["target", "version"]
+        )
+        memory = GaugeMetricFamily(
+            "lodserve_pipeline_memory_bytes",
+            "What it holds once loaded, and what its dry run reserved.",
+            labels=["target", "kind"],
+        )
         for state in list(self._states.values()):
             ready.add_metric([state.name], state.loaded_at is not None)
             broken.add_metric([state.name], bool(state.error))
+            if state.version:
+                info.add_metric([state.name, state.version], 1)
+                memory.add_metric([state.name, "resident"], state.footprint.resident_bytes)
+                memory.add_metric([state.name, "working"], state.footprint.working_bytes)
         steps = HistogramMetricFamily(
             "lodserve_step_duration_seconds",
             "Time in each step of a pipeline, once for each batch.",
@@ -33,4 +45,4 @@ class PipelineCollector(Collector):
         for stats in self._stats.called():
             for step, histogram in list(stats.steps.items()):
                 add_histogram(steps, [stats.name, step], histogram)
-        yield from (ready, broken, steps)
+        yield from (ready, broken, info, memory, steps)

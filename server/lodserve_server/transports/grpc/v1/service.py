@@ -104,7 +104,10 @@ class InferenceService:
                     ready=bool(state.loaded_at),
                     error=state.error,
                     loaded_at=state.loaded_at,
+                    version=state.version,
                     warnings=state.warnings,
+                    resident_bytes=state.footprint.resident_bytes,
+                    working_bytes=state.footprint.working_bytes,
                 )
                 for name, state in sorted(backend.pipelines.items())
             ],
