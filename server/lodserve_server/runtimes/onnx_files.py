@@ -28,7 +28,8 @@ _NESTED = {
     },
     "sparse tensor": {1: "tensor", 2: "tensor"},
 }
-_OP_TYPE, _FLOATS, _INTS, _STRINGS = 4, 7, 8, 9
+_INPUT, _OUTPUT, _OP_TYPE = 1, 2, 4
+_FLOATS, _INTS, _STRINGS = 7, 8, 9
 _ATTRIBUTE_LISTS = (_FLOATS, _INTS, _STRINGS)
 _DIMS, _DATA_TYPE, _NAME, RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
 _VARINT, LENGTH_DELIMITED = 0, 2
@@ -74,10 +75,15 @@ class StoredTensor:
 
 @dataclass
 class Message:
+    """Only a tensor has `tensor`, and only a node has `op_type`, `inputs` and `outputs`."""
+
     kind: str
     place: Field
     children: list["Message"] = field(default_factory=list)
     tensor: StoredTensor | None = None
+    op_type: str = ""
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
 
     def walk(self) -> Iterator["Message"]:
         yield self
@@ -132,6 +138,11 @@ class _Reader:
         for inner in self._fields(place):
             if inner_kind := _NESTED[kind].get(inner.number):
                 message.children.append(self.message(inner_kind, inner))
+            elif kind == "node" and inner.number == _OP_TYPE:
+                message.op_type = self._text(inner)
+            elif kind == "node" and inner.number in (_INPUT, _OUTPUT):
+                names = message.inputs if inner.number == _INPUT else message.outputs
+                names.append(self._text(inner))
             elif kind == "attribute" and inner.number in _ATTRIBUTE_LISTS:
                 # An attribute has one value, and a tree model's list has millions of fields.
                 break
@@ -139,9 +150,7 @@ class _Reader:
 
     def zipmap_keys(self, node: Message) -> list[str | int]:
         keys: list[str | int] = []
-        if any(
-            f.number == _OP_TYPE and self._text(f) == "ZipMap" for f in self._fields(node.place)
-        ):
+        if node.op_type == "ZipMap":
             for inner in (f for child in node.children for f in self._fields(child.place)):
                 if inner.number == _STRINGS:
                     keys.append(self._text(inner))

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from lodserve_proto.errors import LodserveError
+from lodserve_server.machine.allocator import heap_room, mapping_large_blocks
 from lodserve_server.runtimes.extras import import_extra
 from lodserve_server.runtimes.onnx_files import BITS, StoredTensor, read_outline, unusable
 from lodserve_server.runtimes.onnx_inlining import open_inlined, too_large_to_inline
+from lodserve_server.runtimes.onnx_load_memory import peak_of_load
 
 _FATAL_ONLY = 4
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+/")
-# While it loads, ONNX Runtime holds some weights both as read and as laid out for its kernels.
-_LOAD_BYTES_PER_BYTE = 1.7
 
 
 def import_runtime() -> Any:
@@ -30,7 +30,7 @@ def import_runtime() -> Any:
 
 def bytes_to_open(path: Path) -> int:
     """The most memory that `open_session` takes for this model."""
-    return int(path.stat().st_size * _LOAD_BYTES_PER_BYTE)
+    return peak_of_load(read_outline(path), heap_room())
 
 
 def open_session(path: Path, cpus: Sequence[int], *, pin: bool) -> Any:
@@ -39,12 +39,16 @@ def open_session(path: Path, cpus: Sequence[int], *, pin: bool) -> Any:
     options.log_severity_level = _FATAL_ONLY
     # A memory pattern is kept for each shape of input, and doubles the memory of a run.
     options.enable_mem_pattern = False
+    # Older versions of ONNX Runtime put the weights in the arena, which then cannot shrink.
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     options.inter_op_num_threads = 1
     options.intra_op_num_threads = max(len(cpus), 1)
     # The session's threads may spin between the nodes of a run, but must sleep between runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    is_pinned = pin and len(cpus) > 1
     try:
-        with _confined_to(cpus) if pin and len(cpus) > 1 else nullcontext():
+        # The heap reuses few of the blocks that a load frees, which would nearly double the peak.
+        with mapping_large_blocks(), _confined_to(cpus) if is_pinned else nullcontext():
             session = _load(path, options)
     except LodserveError:
         raise
