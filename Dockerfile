@@ -1,4 +1,4 @@
-# Targets: `default`, and `slim`, which has no ONNX Runtime or Pillow. See docs/image.md.
+# Targets: `default`, and `slim`, which has neither the models nor the text extra. See docs/image.md.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 # The same Python, for the machine that builds. Nothing runs in BASE_IMAGE, so nothing is emulated.
 ARG BUILD_IMAGE=${BASE_IMAGE}

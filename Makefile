@@ -68,7 +68,7 @@ check-lowest: build ## Serve calls on the lowest versions that pyproject.toml al
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
 .PHONY: check-image
-check-image: build $(VENV)/.group-test ## Build and run the container images; needs root
+check-image: build $(VENV)/.group-test $(VENV)/.group-test-models ## Build and run the container images; needs root
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
 lint: build $(VENV)/.group-lint ## Check format, types and imports

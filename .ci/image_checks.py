@@ -12,12 +12,15 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from packaging.utils import canonicalize_name
 
+from support.pipelines import onnx_model, write_pipeline
+
 ROOT = Path(__file__).parents[1]
 ARCHITECTURES = os.environ["ARCHITECTURES"].split()  # This machine's comes first.
-MOST_ADDED_MB = {"default": 220, "slim": 120}
+MOST_ADDED_MB = {"default": 250, "slim": 120}
 SERVER_IP, CLIENT_IP = "192.0.2.1", "192.0.2.2"
 LOCKED_DOWN = ["--read-only", "--read-only-tmpfs=false", "--cap-drop=all"]
 LOCKED_DOWN += ["--security-opt=no-new-privileges", "--pull=never"]
@@ -62,8 +65,8 @@ class Image:
                 f"/usr/bin/python3.{sys.version_info.minor}",
             ]
 
-    def run_python(self, code):
-        flags = [*self.flags, "--network=none", "--entrypoint=", "--rm"]
+    def run_python(self, code, *flags):
+        flags = [*self.flags, *flags, "--network=none", "--entrypoint=", "--rm"]
         return run("podman", "run", *flags, self.name, *self.python, "-c", code)
 
     def serve(self, *flags):
@@ -141,7 +144,8 @@ def test_contents(image, root):
         if package.name != "lodserve"
     }
     assert installed <= set((ROOT / "deploy/image/constraints.txt").read_text().split("\n"))
-    assert any(name.startswith("onnxruntime") for name in installed) == (image.target == "default")
+    for extra in ("onnxruntime", "pyyaml", "tokenizers"):
+        assert any(name.startswith(extra) for name in installed) == (image.target == "default")
 
 
 @pytest.mark.parametrize("image", ["default-arm64"], indirect=True)
@@ -162,11 +166,13 @@ def test_our_libraries_load_on_64k_pages_and_so_on_smaller_ones(root):
 def test_the_models_extra_works_and_nothing_lacks_bytecode(image):
     image.run_python("""
 import io, os, sys, numpy, onnxruntime, onnxruntime.datasets, PIL.Image, lodserve_server.server
+import tokenizers, yaml
 
 model = onnxruntime.InferenceSession(onnxruntime.datasets.get_example("sigmoid.onnx"))
 assert numpy.allclose(model.run(None, {"x": numpy.zeros((3, 4, 5), "f")})[0], 0.5)
 PIL.Image.new("RGB", (8, 4)).save(jpeg := io.BytesIO(), "JPEG")
 assert numpy.asarray(PIL.Image.open(jpeg)).shape == (4, 8, 3)
+assert yaml.safe_load("names: [cat]") == {"names": ["cat"]}
 
 cached = [getattr(module.__spec__, "cached", None) for module in list(sys.modules.values())
           if getattr(module, "__spec__", None)]
@@ -174,6 +180,52 @@ missing = [path for path in cached if path and not os.path.exists(path)]
 # The one module named after the machine is not in a cross build's bytecode.
 assert not [path for path in missing if "_sysconfigdata" not in path], missing
 """)
+
+
+TEXT_PIPELINE = """
+inputs.Texts = "string"
+steps.tokens = { tokenizer = "tokenizer.json", input = "Texts" }
+steps.model = { model = "model.onnx", input = "tokens.input_ids", sequence_axis = 1 }
+outputs.Out = "model"
+"""
+TOKENIZER = {
+    "version": "1.0",
+    "added_tokens": [],
+    "pre_tokenizer": {"type": "Whitespace"},
+    "model": {"type": "WordLevel", "unk_token": "?", "vocab": {"?": 0, "a": 1, "cat": 2}},
+}
+EMBED = """
+import os, sys
+from lodserve_server import load_pipeline
+
+assert not any(os.access(folder, os.W_OK) for folder in ("/", "/tmp", "/var/tmp"))
+sys.executable = os.environ.get("EMULATED_PYTHON", sys.executable)
+embed = load_pipeline("/pipelines/embed")
+assert "/pipelines" not in open("/proc/self/maps").read()
+print(embed.run({"Texts": ["cat a", "cat"]})["Out"].data.tolist())
+"""
+
+
+@pytest.mark.parametrize("image", [f"default-{a}" for a in ARCHITECTURES], indirect=True)
+def test_a_tokenizer_feeds_a_model_with_external_weights(image, tmp_path):
+    table = np.arange(3 * 2048, dtype=np.float32).reshape(3, -1)
+    ports = {"ids": ("int64", ["N", "L"])}, {"y": ("float32", ["N", "L", 2048])}
+    model = onnx_model([("Gather", ["table", "ids"], "y", {})], *ports, table=table)
+    pipelines = tmp_path / "pipelines"
+    embed = write_pipeline(pipelines / "embed", TEXT_PIPELINE, tokenizer_json=json.dumps(TOKENIZER))
+    onnx.save(
+        onnx.load_from_string(model), embed / "model.onnx", save_as_external_data=True, location="w"
+    )
+    flags = [f"--volume={pipelines}:/pipelines:ro"]
+    if image.emulated:
+        # A load starts a second Python, which the kernel can run only through qemu.
+        (pipelines / "python").write_text(
+            f"#!/qemu {image.python[-1]}\n"
+            "import runpy, sys; runpy.run_path(sys.argv[-1], run_name='__main__')"
+        )
+        flags.append("--env=EMULATED_PYTHON=/pipelines/python")
+    run("chmod", "--recursive", "a+rx", pipelines)
+    np.testing.assert_array_equal(json.loads(image.run_python(EMBED, *flags)), table[[2, 1, 2]])
 
 
 CALL = """
