@@ -84,6 +84,7 @@ def test_a_fixed_time_axis_is_neither_split_nor_padded(tmp_path):
     served = rows(tmp_path, lstm(4), [4, 1, 3])
     assert served.pipeline.signature.outputs["Out"].shape == (4, -1, 4)
     assert "never split" in served.notes
+    assert "give the input that shape" in rows(tmp_path, lstm(4), [-1, 1, 3]).warnings
 
 
 def test_split_overrides_the_probe(tmp_path):
@@ -170,6 +171,19 @@ def test_detections_get_a_sequence_for_each_image(tmp_path, batch, threshold):
     assert served.pipeline.batching
     for shown in [[[1]], [[]], [[0, 2], []], [[0], [1]], [[2], [], [0, 1, 2]] * 11]:
         assert [rows[:, 1].tolist() for rows in served(photos(shown))["Out"].sequences()] == shown
+
+
+def test_one_detection_in_each_made_up_image_is_not_a_row_for_each(tmp_path):
+    nodes = [
+        ("ReduceMax", ["x", "axes"], "most", {"keepdims": 0}),
+        ("NonZero", ["most"], "found", {}),
+        ("Transpose", ["found"], "y", {}),
+    ]
+    ports = {"x": (F, ["N", 3, 4, 4])}, {"y": ("int64", ["K", 1])}
+    served = Served(
+        tmp_path, onnx_model(nodes, *ports, axes=[1, 2, 3]), IMAGES, 'input = "prepare"'
+    )
+    assert served(photos([[], [1]]))["Out"].lod[0].tolist() == [0, 0, 1]
 
 
 def test_detections_behind_a_batch_axis_need_a_key(tmp_path):

@@ -97,8 +97,15 @@ class WholeFeeder(Feeder):
     """Feeds a model whose first axis is not a batch, in one run."""
 
     def run(self, tensors: dict[str, Tensor], run: Run) -> list[Tensor]:
-        results = self.infer({name: tensor.data for name, tensor in tensors.items()}, run)
-        return _with_lod(results, next(iter(tensors.values())))
+        first = next(iter(tensors.values()))
+        arrays = {name: tensor.data for name, tensor in tensors.items()}
+        if first.data.shape[:1] != (0,):
+            return _with_lod(self.infer(arrays, run), first)
+        # Many models refuse no rows, so one row is run for the shapes of the outputs.
+        arrays |= {
+            n: padded_rows(arrays[n], self.fixed_batch or 1) for n in self.batched(arrays, 0)
+        }
+        return _with_lod([np.atleast_1d(result)[:0] for result in self.infer(arrays, run)], first)
 
     def output_shape(self, index: int) -> tuple[int, ...]:
         return self.model.outputs[index].shape

@@ -52,18 +52,23 @@ class RowProbe:
                 return feeder
             return self._whole("the model refuses a single row")
 
+        if self._takes_images and any(port.shape[:1] in ((), (-1,)) for port in outputs):
+            self._run_blank()
         rows = feeder.fixed_batch or 1
         shapes = [{results[i].shape for results in self._alone} for i in range(len(outputs))]
         flat = [i for i, seen in enumerate(shapes) if any(s[:1] != (rows,) for s in seen)]
+        counts = [{shape[1] for shape in seen if len(shape) > 1} for seen in shapes]
+        ragged = [i for i, seen in enumerate(counts) if len(seen) > 1 or 0 in seen]
         if listed:
-            feeder.sequence_axes = {
-                i: int(i not in flat and outputs[i].shape[1:2] == (-1,)) for i in listed
-            }
+            for index in listed:
+                shape = outputs[index].shape
+                has_batch_axis = shape[1:2] == (-1,) and (len(shape) > 2 or shape[0] > 0)
+                feeder.sequence_axes[index] = int(
+                    index not in flat and (has_batch_axis or index in ragged)
+                )
             return feeder
         if flat:
             return self._without_rows(flat, may_be_detections=listed is None)
-        counts = [{shape[1] for shape in seen if len(shape) > 1} for seen in shapes]
-        ragged = [i for i, seen in enumerate(counts) if len(seen) > 1 or 0 in seen]
         if ragged and listed is None and self._takes_images:
             self.verdict.mixes_items = True
             self.verdict.broken_rules.append(
@@ -93,12 +98,16 @@ class RowProbe:
             counts = (len(results[i]) for results in self._alone for i in indices)
             return not any(count % self._feeder.fixed_batch for count in counts)
         joined = self._infer([0, 1])
-        # A model may cap the rows of a whole batch, so fewer are no proof unless it fixes them.
-        return joined is None or all(
-            len(joined[i]) == len(self._alone[0][i]) + len(self._alone[1][i])
-            or self._feeder.model.outputs[i].shape[:1] == (-1,)
-            for i in indices
-        )
+
+        def adds_up(index: int, result: Array) -> bool:
+            apart = [results[index] for results in self._alone]
+            # A model may cap a whole batch's rows, but only detections vary with the picture.
+            return len({len(each) for each in apart}) > 1 or result.shape == (
+                len(apart[0]) + len(apart[1]),
+                *apart[0].shape[1:],
+            )
+
+        return joined is None or all(adds_up(index, joined[index]) for index in indices)
 
     def _by_joining(self) -> Feeder:
         feeder = self._feeder
@@ -122,10 +131,7 @@ class RowProbe:
 
         rows = feeder.fixed_batch or len(order)
         has_rows = all(result.shape[:1] == (rows,) for result in joined)
-        gap = np.inf
-        if has_rows:
-            gap = max(_gap(_row(joined, i), _row(self._alone[i], 0)) for i in order)
-        if not gap:
+        if has_rows and not any(self._gaps(order, joined)):
             return feeder
         if has_rows and _gap(self._infer(order) or [], joined):
             if feeder.fixed_batch or feeder.max_batch == 1 or self._takes_images:
@@ -148,11 +154,17 @@ class RowProbe:
             return feeder
         return self._whole("the model's rows affect each other")
 
+    def _gaps(self, order: list[int], joined: list[Array]) -> Iterator[float]:
+        """Yields for each output how far the batch's rows are from those of its items alone."""
+        for index, result in enumerate(joined):
+            apart = [self._alone[item][index][:1] for item in order]
+            is_alike = all(each.shape[1:] == result.shape[1:] for each in apart)
+            yield difference(result[: len(order)], np.concatenate(apart)) if is_alike else np.inf
+
     def _is_quantised(self, order: list[int], joined: list[Array]) -> bool:
         """Whether items affect each other only slightly, and only through the batch's range."""
-        scores = [i for i, result in enumerate(joined) if result.dtype.kind == "f"]
-        alone = [np.concatenate([self._alone[item][i][:1] for item in order]) for i in scores]
-        if not scores or _gap([joined[i][: len(order)] for i in scores], alone) > _QUANTISATION:
+        gaps = zip(self._gaps(order, joined), joined, strict=True)
+        if max((gap for gap, r in gaps if r.dtype.kind == "f"), default=np.inf) > _QUANTISATION:
             return False
         # Another order and another copy of an item keep the range, but not a sum or a recurrence.
         shuffled = order[::-1] + ([] if self._feeder.fixed_batch else [0])
@@ -163,9 +175,15 @@ class RowProbe:
 
     def _whole(self, reason: str = "") -> Feeder:
         self.verdict.mixes_items = True
+        feeder = self._feeder
+        if reason and feeder.fixed_batch and self._count not in (0, feeder.fixed_batch):
+            self.verdict.broken_rules.append(
+                f"{reason}, yet its input is split or padded to the {feeder.fixed_batch} rows that "
+                "it takes; give the input that shape, or confirm this with split = true"
+            )
+            return feeder
         if reason:
             self.verdict.notes.append(f"{reason}, so a call's input is never split or padded")
-        feeder = self._feeder
         return WholeFeeder(
             feeder.model, feeder.ports, feeder.fixed_batch, feeder.max_batch, feeder.limits
         )
@@ -185,6 +203,12 @@ class RowProbe:
             if len(self._alone) == _ITEMS:
                 return True
         return False
+
+    def _run_blank(self) -> None:
+        """A detector may find exactly one thing in each made-up image, but hardly in a blank."""
+        self._items.append({name: np.zeros_like(array) for name, array in self._items[0].items()})
+        if results := self._infer([_ITEMS]):
+            self._alone.append(results)
 
     def _candidates(self) -> Iterator[tuple[dict[str, Array], list[dict[str, Array]]]]:
         """Yields shared inputs and items: the most telling first, then those more surely valid."""
