@@ -19,6 +19,8 @@ def read(folder, name, text):
     [
         *(f"{{}}{mark}{{}}" for mark in (" ", "  ", "\t", ":", ": ", " = ", ",", ";", ". ", ") ")),
         '{},"{}"',
+        '"{}";"{}";;\n;;',
+        "{}.0,{},",
         " 00{}: '{}',",
     ],
 )
@@ -83,6 +85,7 @@ def test_yaml_labels_stay_as_written(tmp_path):
     ("name", "text", "message"),
     [
         ("a.txt", "id,name\n0,cat\n1,dog", "line 1 is not a number and a name"),
+        ("a.csv", ",cat\n1,dog\n2,cow", "line 1 is not a number and a name"),
         ("a.txt", "0 cat\n1 dog\n1 cow", "lines 2 and 3 of a.txt both name class 1"),
         ("a.json", '{"0": "cat", "0": "dog"}', "two entries for '0'"),
         ("a.json", '{"1": "cat", "01": "dog"}', "two entries for 1"),

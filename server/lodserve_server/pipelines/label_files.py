@@ -19,7 +19,8 @@ _PLACES = ("id2label", "names", "label_list", "PostProcess", "character_dict")
 _NUMBER = "[0-9]{1,6}"
 # A range, such as "0 - 2 years" or "3 to 9", is a name and not a number with a name.
 _NUMBERED_LINE = re.compile(
-    rf"({_NUMBER})(\s*[:,;=|]\s*|[.)]\s+|\s+-\s+(?!\d)|\s+(?!\s|(?:-|to)\s+\d))(.+)"
+    rf'"?({_NUMBER})(?:"|\.0(?=[,;\t]))?'
+    r"(\s*[:,;=|]\s*|[.)]\s+|\s+-\s+(?!\d)|\s+(?!\s|(?:-|to)\s+\d))(.+)"
 )
 
 
@@ -60,20 +61,23 @@ def _from_lines(text: str, name: str, numbered: bool | None) -> LabelFile:
     lines = _split(text)
     if numbered is False:
         return LabelFile(_without_blanks(lines, name))
-    matches = {at: _NUMBERED_LINE.fullmatch(line) for at, line in enumerate(lines, 1) if line}
+    # A spreadsheet saves an empty row as its separators alone.
+    filled = [(at, line) for at, line in enumerate(lines, 1) if line.strip(",;")]
+    matches = {at: _NUMBERED_LINE.fullmatch(line) for at, line in filled}
     found = [match for match in matches.values() if match]
-    names = {int(match[1]): _unquoted(match[3]) for match in found}
+    names = {int(match[1]): _unquoted(match[3], match[2].strip()) for match in found}
     if not numbered and not _may_be_numbering(names, len(matches)):
         return LabelFile(_without_blanks(lines, name))
+    may_be_names = all(match[2] == " " for match in found)
     if problem := _numbering_problem(matches, name):
         if numbered or "" in lines:
             raise InvalidArgumentError(problem)
-        if 0 not in names:
+        if 0 not in names and may_be_names:
             return LabelFile(lines)
         return LabelFile(lines, problem=f"{problem}; correct it, or set numbered = false")
     if numbered or 0 in names or "" in lines:
         return LabelFile(numbered=names)
-    return LabelFile(lines, names, may_be_names=all(match[2] == " " for match in found))
+    return LabelFile(lines, names, may_be_names)
 
 
 def _split(text: str) -> list[str]:
@@ -116,8 +120,10 @@ def _numbering_problem(matches: dict[int, re.Match[str] | None], name: str) -> s
     return ""
 
 
-def _unquoted(label: str) -> str:
-    if quoted := re.fullmatch(r"""(["']).*\1(?=,?$)""", label.removesuffix(",")):
+def _unquoted(label: str, separator: str) -> str:
+    if separator in (",", ";"):
+        label = label.rstrip(separator) or label
+    if quoted := re.fullmatch(r"""(["']).*\1""", label.removesuffix(",")):
         return next(csv.reader([quoted[0]], quotechar=quoted[1]))[0]
     return label
 
