@@ -4,6 +4,7 @@ Numbers are NumPy's types in native byte order. Bytes and strings are object arr
 NumPy's own fixed-width types drop trailing zero bytes.
 """
 
+from collections.abc import Callable
 from io import BytesIO
 from mmap import mmap
 from typing import Any, TypeAlias
@@ -30,6 +31,7 @@ TEXT_DTYPES: dict[str, np.dtype[Any]] = {
 
 # Looking a name up here is faster than `dtype.name`, which takes microseconds.
 _NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+_EXACT_IN_FLOAT64 = 2.0**53
 _NUMBERS = (int, float, np.number, np.bool_)
 _TEXTS = (bytes, bytearray, BytesIO, str)
 
@@ -66,6 +68,8 @@ def as_array(value: object) -> Array:
     if array.dtype.kind in "OSUT":
         # This starts again from `value`, since NumPy has made strings of any numbers among strings.
         return _from_objects(np.array(value, dtype=object, order="C"))
+    if isinstance(value, list | tuple):
+        array = _with_exact_integers(array, lambda: np.array(value, dtype=object))
     native = array.dtype.newbyteorder("=")
     if native not in _NAMES:
         raise InvalidArgumentError(f"dtype {array.dtype} is not supported")
@@ -93,6 +97,44 @@ def convert(array: Array, dtype: str) -> Array:
         raise InvalidArgumentError(f"holds {largest}, which is out of range for {dtype}") from None
 
 
+def changed_by(given: Array, converted: Array) -> Array:
+    """Where the conversion of `given` to floats has rounded a value."""
+    if given.dtype.kind == "f":
+        changed: Array = (converted != given) & (given == given)
+    else:
+        # NumPy compares integers with floats as float64, which would round them too.
+        too_large = converted >= np.float64(np.iinfo(given.dtype).max + 1)
+        with np.errstate(invalid="ignore"):
+            changed = too_large | (converted.astype(given.dtype) != given)
+    return changed
+
+
+def joined(arrays: list[Array]) -> Array:
+    """`np.concatenate`, but no integer is rounded to find a common dtype."""
+    array = np.concatenate(arrays)
+    if len({part.dtype for part in arrays}) == 1:
+        return array
+    return _with_exact_integers(array, lambda: np.concatenate(arrays, dtype=object))
+
+
+def _with_exact_integers(array: Array, originals: Callable[[], Array]) -> Array:
+    """NumPy makes float64 of a mix of integers and floats, or of signed and unsigned integers."""
+    if array.dtype != np.float64 or not (large := abs(array) >= _EXACT_IN_FLOAT64).any():
+        return array
+    items = originals()
+    for item in items[large]:
+        if isinstance(item, int | np.integer) and int(item) != float(item):
+            if all(isinstance(each, int | np.integer) for each in items.flat):
+                whole = [int(each) for each in items.flat]
+                for dtype in (np.int64, np.uint64):
+                    if np.iinfo(dtype).min <= min(whole) and max(whole) <= np.iinfo(dtype).max:
+                        return np.array(whole, dtype).reshape(array.shape)
+            raise InvalidArgumentError(
+                f"holds {item}, which no dtype can hold exactly together with the other values"
+            )
+    return array
+
+
 def _holds_text(value: object) -> bool:
     while isinstance(value, list | tuple) and value:
         value = value[0]
@@ -115,7 +157,7 @@ def _from_objects(array: Array) -> Array:
     for item in array.flat:
         if not isinstance(item, _NUMBERS) or np.asarray(item).dtype not in _NAMES:
             raise _odd_element(item)
-    return np.array(array.tolist())
+    return _with_exact_integers(np.array(array.tolist()), lambda: array)
 
 
 def _odd_element(item: object) -> InvalidArgumentError:

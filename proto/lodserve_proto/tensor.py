@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from lodserve_proto.dtypes import Array, as_array
+from lodserve_proto.dtypes import Array, as_array, joined
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.lod import Lod, checked_lod, lod_from_lengths, offsets_of
 from lodserve_proto.wording import shown
@@ -75,7 +75,7 @@ class Tensor:
             np.concatenate([np.diff(level) for level in levels])
             for levels in zip(*(part.lod for part in parts), strict=True)
         ]
-        data = np.concatenate([part.data for part in filled])
+        data = joined([part.data for part in filled])
         return cls(data, [offsets_of(outer), *map(offsets_of, inner)])
 
     def sequences(self) -> list[Array]:
