@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lodserve_proto.attributes import Attribute, Scalar
-from lodserve_proto.dtypes import NUMPY_DTYPES, TEXT_DTYPES, Array, convert, dtype_name
+from lodserve_proto.dtypes import NUMPY_DTYPES, TEXT_DTYPES, Array, changed_by, convert, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
 from lodserve_proto.wording import shown, unknown_name
@@ -25,7 +25,8 @@ class Slot:
 
     A dtype that is not among `dtypes` is converted to the first one of its kind. `rank` and
     `lod_levels` are the least and the most allowed. Planning may read an input's values only if it
-    `steers_plan`: if it holds indices, or says so with `steers`.
+    `steers_plan`: if it holds indices, or says so with `steers`. An `unrounded` input stays as it
+    is if the conversion would round a value, since that could change its operator's answer.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Slot:
     is_list: bool = False
     steers: bool = False
     shape: tuple[int, ...] | None = None  # -1 for any size.
+    unrounded: bool = False
 
     @property
     def steers_plan(self) -> bool:
@@ -107,9 +109,12 @@ class Slot:
                 f"{self.name} has dtype {dtype}, but must be {' or '.join(self.dtypes)}{hint}"
             )
         try:
-            return trusted_tensor(convert(data, wanted), tensor.lod)
+            converted = convert(data, wanted)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{self.name} {error}") from None
+        if self.unrounded and changed_by(data, converted).any():
+            return tensor
+        return trusted_tensor(converted, tensor.lod)
 
 
 @dataclass(frozen=True, slots=True)

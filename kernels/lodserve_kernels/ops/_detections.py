@@ -18,8 +18,13 @@ _INT32_MAX = 2**31 - 1
 _BYTES_PER_CLASS = 448  # A class's first box takes a whole block of the widest vectors.
 
 INPUTS = (
-    Slot("BBoxes", "`[N, M, 4]`: each image's boxes, as (x1, y1, x2, y2).", rank=(3, 3)),
-    Slot("Scores", "`[N, C, M]`: each class's score for each box.", rank=(3, 3)),
+    Slot(
+        "BBoxes",
+        "`[N, M, 4]`: each image's boxes, as (x1, y1, x2, y2).",
+        rank=(3, 3),
+        unrounded=True,
+    ),
+    Slot("Scores", "`[N, C, M]`: each class's score for each box.", rank=(3, 3), unrounded=True),
 )
 ATTRS = (
     Attr("score_threshold", float, "Only a box that scores above this is a candidate."),

@@ -1,4 +1,5 @@
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._rounding import rounded_boxes
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.errors import InvalidArgumentError
@@ -10,10 +11,13 @@ _ENCODE, _DECODE = "encode_center_size", "decode_center_size"
 
 @operator(
     inputs=[
-        Slot("PriorBox", "`[M, 4]`: the priors, as (x1, y1, x2, y2).", rank=(2, 2)),
+        Slot("PriorBox", "`[M, 4]`: the priors, as (x1, y1, x2, y2).", rank=(2, 2), unrounded=True),
         Slot("PriorBoxVar", "`[M, 4]`: each prior's variance.", rank=(2, 2), optional=True),
         Slot(
-            "TargetBox", "Boxes `[N, 4]` to encode, or offsets to decode: see `axis`.", rank=(2, 3)
+            "TargetBox",
+            "Boxes `[N, 4]` to encode, or offsets to decode: see `axis`.",
+            rank=(2, 3),
+            unrounded=True,
         ),
     ],
     outputs=[
@@ -80,6 +84,8 @@ def box_coder(
             f"TargetBox has shape {list(targets.shape)}, but must be {layout}"
         )
     shape = (len(targets), count, 4) if encode else targets.shape
+    priors = rounded_boxes("PriorBox", priors)
+    targets = rounded_boxes("TargetBox", targets) if encode else targets.astype("f4", copy=False)
     arrays = (priors, None if PriorBoxVar is None else PriorBoxVar.data, targets)
     return Plan(
         {"OutputBox": Output(shape, lod=TargetBox.lod)},

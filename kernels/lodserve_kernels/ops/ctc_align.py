@@ -1,3 +1,5 @@
+from functools import partial
+
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._lengths import LENGTH_DTYPES, checked_lengths
 from lodserve_kernels.origins import Copied
@@ -5,6 +7,7 @@ from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import Array, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.lod import Lod
 from lodserve_proto.tensor import Tensor, trusted_tensor
 
 _TOKENS = ("int64", "int32")
@@ -17,7 +20,6 @@ _TOKENS = ("int64", "int32")
             "`[T, 1]` or `[T]` with a LoD, or else `[B, L]`.",
             _TOKENS,
             rank=(1, 2),
-            lod_levels=(0, 1),
         ),
         Slot(
             "InputLength",
@@ -33,7 +35,6 @@ _TOKENS = ("int64", "int32")
             "The tokens that are left, in the form and dtype of `Input`.",
             _TOKENS,
             rank=(1, 2),
-            lod_levels=(0, 1),
         ),
         Slot(
             "OutputLength",
@@ -48,7 +49,8 @@ _TOKENS = ("int64", "int32")
         Attr("merge_repeated", bool, "Whether a run of one token becomes a single one.", True),
         Attr("padding_value", int, "Fills up each row of a `[B, L]` output.", 0),
     ],
-    lod="If `Input` has a level, `Output` gets one with the new lengths.",
+    lod="The last level of `Input` gives the sequences. In `Output` that level has the new "
+    "lengths, and the outer levels are kept.",
     example=Example({"Input": Tensor([1, 1, 0, 1, 2, 0, 3], lod=[[0, 5, 7]])}),
     origins=lambda call: {"Output": Copied("Input", blank=call["blank"])},
 )
@@ -68,10 +70,11 @@ def ctc_align(
     if InputLength is None:
         if tokens.shape[1:] not in ((), (1,)):
             raise _misshapen(tokens, "[T, 1] or [T] with a LoD")
-        offsets = Input.lod[0]
+        offsets = Input.lod[-1]
         outputs = {"Output": out, "LoD": Output(offsets.shape, "int64")}
         args = (tokens, offsets, len(offsets) - 1, blank, merge_repeated)
-        return Plan(outputs, f"ctc_align_{dtype}", args, _cut, finish_is_reusable=True)
+        finish = partial(_cut, Input.lod[:-1])
+        return Plan(outputs, f"ctc_align_{dtype}", args, finish, finish_is_reusable=True)
 
     if tokens.ndim != 2:
         raise _misshapen(tokens, "[B, L] with InputLength")
@@ -91,7 +94,7 @@ def _misshapen(tokens: Array, form: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"Input has shape {list(tokens.shape)}, but must be {form}")
 
 
-def _cut(tokens: Array, offsets: Array) -> dict[str, Tensor]:
+def _cut(outer: Lod, tokens: Array, offsets: Array) -> dict[str, Tensor]:
     offsets.setflags(write=False)
     # A view would keep the whole buffer alive.
-    return {"Output": trusted_tensor(tokens[: offsets.item(-1)].copy(), (offsets,))}
+    return {"Output": trusted_tensor(tokens[: offsets.item(-1)].copy(), (*outer, offsets))}

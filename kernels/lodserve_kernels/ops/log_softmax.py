@@ -1,12 +1,13 @@
 from lodserve_kernels.axes import split_at_axis
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._rounding import keeping_differences
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.tensor import Tensor
 
 
 @operator(
-    inputs=[Slot("X", "The scores.", rank=(1, 6))],
+    inputs=[Slot("X", "The scores.", rank=(1, 6), unrounded=True)],
     outputs=[Slot("Out", "The log-probabilities, in the shape of `X`.", rank=(1, 6))],
     attrs=[Attr("axis", int, "The axis of the classes; a negative one counts from the end.", -1)],
     lod="`Out` keeps the LoD of `X`.",
@@ -21,4 +22,5 @@ def log_softmax(X: Tensor, axis: int) -> Plan:
     """
     x = X.data
     out = Output(x.shape, lod=X.lod)
-    return Plan({"Out": out}, "log_softmax", (x, *split_at_axis(x.shape, axis)))
+    plan = Plan({"Out": out}, "log_softmax", (x, *split_at_axis(x.shape, axis)))
+    return keeping_differences(plan, x, axis)

@@ -7,6 +7,7 @@ from lodserve_kernels.ops._detections import (
     output_slots,
     plan_detections,
 )
+from lodserve_kernels.ops._rounding import keeping_order, rounded_boxes
 from lodserve_kernels.plan import Plan
 from lodserve_kernels.signature import Attr, Example
 from lodserve_proto.tensor import Tensor
@@ -54,13 +55,14 @@ def matrix_nms(
     Class 0 is left out unless you set `background_label`. The output limit applies to the most
     rows that `nms_top_k` and `keep_top_k` allow.
     """
-    return plan_detections(
+    plan = plan_detections(
         "matrix_nms",
         "RoisNum",
-        BBoxes.data,
+        rounded_boxes("BBoxes", BBoxes.data),
         Scores.data,
         background_label=background_label,
         nms_top_k=nms_top_k,
         keep_top_k=keep_top_k,
         args=(score_threshold, normalized, post_threshold, use_gaussian, gaussian_sigma),
     )
+    return keeping_order(plan, Scores.data, score_threshold)

@@ -1,6 +1,7 @@
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops import _detections
 from lodserve_kernels.ops._rois import image_offsets, rois_num_slot
+from lodserve_kernels.ops._rounding import keeping_order, rounded_boxes
 from lodserve_kernels.plan import Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.errors import InvalidArgumentError
@@ -9,8 +10,18 @@ from lodserve_proto.tensor import Tensor
 
 @operator(
     inputs=[
-        Slot("BBoxes", "`[N, M, 4]`, or `[M, C, 4]`: boxes as (x1, y1, x2, y2).", rank=(3, 3)),
-        Slot("Scores", "`[N, C, M]`, or `[M, C]`: each class's score for each box.", rank=(2, 3)),
+        Slot(
+            "BBoxes",
+            "`[N, M, 4]`, or `[M, C, 4]`: boxes as (x1, y1, x2, y2).",
+            rank=(3, 3),
+            unrounded=True,
+        ),
+        Slot(
+            "Scores",
+            "`[N, C, M]`, or `[M, C]`: each class's score for each box.",
+            rank=(2, 3),
+            unrounded=True,
+        ),
         rois_num_slot("`[N]`: the rows of each image, where `Scores` is `[M, C]`."),
     ],
     outputs=_detections.output_slots("NmsRoisNum"),
@@ -55,7 +66,7 @@ def multiclass_nms3(
     Class 0 is left out unless you set `background_label`. The output limit applies to the most
     rows that `nms_top_k` and `keep_top_k` allow.
     """
-    boxes, scores = BBoxes.data, Scores.data
+    boxes, scores = rounded_boxes("BBoxes", BBoxes.data), Scores.data
     args = (score_threshold, normalized, nms_threshold, nms_eta)
     limits = {
         "background_label": background_label,
@@ -65,13 +76,15 @@ def multiclass_nms3(
     if scores.ndim == 2:
         _detections.check_boxes_per_class(boxes, scores)
         offsets = image_offsets("BBoxes", BBoxes, RoisNum)
-        return _detections.plan_ragged_detections(
+        plan = _detections.plan_ragged_detections(
             "multiclass_nms", "NmsRoisNum", boxes, scores, offsets, **limits, args=args
         )
-    if RoisNum is not None:
+    elif RoisNum is not None:
         raise InvalidArgumentError(
             f"Scores has shape {list(scores.shape)}, but must be [M, C] if RoisNum is given"
         )
-    return _detections.plan_detections(
-        "multiclass_nms", "NmsRoisNum", boxes, scores, **limits, args=(None, None, *args)
-    )
+    else:
+        plan = _detections.plan_detections(
+            "multiclass_nms", "NmsRoisNum", boxes, scores, **limits, args=(None, None, *args)
+        )
+    return keeping_order(plan, scores, score_threshold)

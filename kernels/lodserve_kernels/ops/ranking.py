@@ -5,8 +5,17 @@ from functools import partial
 
 import numpy as np
 
+from lodserve_kernels import isa
 from lodserve_kernels.axes import split_at_axis
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._rounding import (
+    centered,
+    check_integers,
+    in_python,
+    keeping_best,
+    rounding,
+    untied,
+)
 from lodserve_kernels.origins import Chosen
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import ANY_DEPTH, Attr, Example, Slot
@@ -16,13 +25,14 @@ from lodserve_proto.lod import Lod, offsets_of
 from lodserve_proto.tensor import Tensor, trusted_tensor
 
 _MOST_RANKED = 2**31 - 1
+_SORTED_AT_ONCE = 1 << 14
 _SOME_LOD = (1, ANY_DEPTH[1])
 _AXIS_DOC = "The axis to search; a negative one counts from the end."
 _LARGEST = Attr("largest", bool, "If false, the smallest values are the best.", True)
 
 
 @operator(
-    inputs=[Slot("X", "The scores.", rank=(1, 8))],
+    inputs=[Slot("X", "The scores.", rank=(1, 8), unrounded=True)],
     outputs=[Slot("Out", "The positions: the shape of `X` without `axis`.", ("int64", "int32"))],
     attrs=[
         Attr("axis", int, _AXIS_DOC),
@@ -53,11 +63,12 @@ def arg_max(X: Tensor, axis: int, keepdims: bool, flatten: bool, dtype: int) -> 
         axis %= x.ndim
         shape = x.shape[:axis] + (1,) * keepdims + x.shape[axis + 1 :]
     out = Output(shape, "int32" if dtype == 2 else "int64")
-    return Plan({"Out": out}, f"arg_max_{out.dtype}", (x, outer, size, inner))
+    plan = Plan({"Out": out}, f"arg_max_{out.dtype}", (x, outer, size, inner))
+    return keeping_best(plan, x, None if flatten else axis)
 
 
 @operator(
-    inputs=[Slot("X", "The scores.", rank=(1, 8))],
+    inputs=[Slot("X", "The scores.", rank=(1, 8), unrounded=True)],
     outputs=[
         Slot("Out", "The best values: the shape of `X`, with `axis` cut to `k`.", rank=(1, 8)),
         Slot("Indices", "Their positions along `axis`.", ("int64",), rank=(1, 8)),
@@ -86,11 +97,21 @@ def top_k_v2(X: Tensor, k: int, axis: int, largest: bool, **_: bool) -> Plan:
     _check_count(size)
     axis %= x.ndim
     outputs = _best((*x.shape[:axis], k, *x.shape[axis + 1 :]), X.lod if axis else ())
-    return _selecting(Plan(outputs, "top_k_v2", (x, outer, size, inner, k, largest)), size, k)
+    check_integers("X", x)
+    plan = _selecting(Plan(outputs, "top_k_v2", (x, outer, size, inner, k, largest)), size, k)
+    return in_python(plan, x, _top_k_wide, size)
 
 
 @operator(
-    inputs=[Slot("X", "One score per row: `[T]` or `[T, 1]`.", rank=(1, 2), lod_levels=_SOME_LOD)],
+    inputs=[
+        Slot(
+            "X",
+            "One score per row: `[T]` or `[T, 1]`.",
+            rank=(1, 2),
+            lod_levels=_SOME_LOD,
+            unrounded=True,
+        )
+    ],
     outputs=[
         Slot(
             "Out", "The best scores: `[K]` or `[K, 1]`, as `X`.", rank=(1, 2), lod_levels=_SOME_LOD
@@ -123,7 +144,9 @@ def sequence_top_k(X: Tensor, k: int, largest: bool) -> Plan:
     kept = offsets_of(np.minimum(offsets[1:] - offsets[:-1], min(k, len(x))))
     outputs = _best((kept.item(-1), *x.shape[1:]), (*X.lod[:-1], kept))
     args = (x, offsets, kept, len(offsets) - 1, largest)
-    return _selecting(Plan(outputs, "sequence_top_k", args), len(x), k)
+    check_integers("X", x)
+    plan = _selecting(Plan(outputs, "sequence_top_k", args), len(x), k)
+    return in_python(plan, x, _sequence_top_k_wide, len(x))
 
 
 @operator(
@@ -132,6 +155,7 @@ def sequence_top_k(X: Tensor, k: int, largest: bool) -> Plan:
             "X",
             "Each step's scores for `V` tokens: `[B, T, V]`, or `[T, V]` with a LoD.",
             rank=(2, 3),
+            unrounded=True,
         ),
         Slot(
             "Length",
@@ -208,7 +232,42 @@ def ctc_greedy_decode(X: Tensor, Length: Tensor | None, blank: int, from_logits:
     }
     args = (x, offsets, lengths, count, steps, classes, blank, from_logits)
     finish = partial(_cut_to_kept, outer)
-    return Plan(outputs, "ctc_greedy_decode", args, finish, finish_is_reusable=True)
+    plan = Plan(outputs, "ctc_greedy_decode", args, finish, finish_is_reusable=True)
+    return rounding(plan, x, lambda: untied(centered(x, -1) if from_logits else x, -1))
+
+
+def _top_k_wide(
+    out: Array, indices: Array, x: Array, outer: int, size: int, inner: int, k: int, largest: bool
+) -> None:
+    """Runs the kernel on rounded values, and sorts again each row in which the best ones tie."""
+    x = x.reshape(outer, size, inner)
+    out, indices = out.reshape(outer, k, inner), indices.reshape(outer, k, inner)
+    rounded = x.astype(np.float32)
+    isa.call_kernel("top_k_v2", (out, indices, rounded, outer, size, inner, k, largest))
+    tied = (out[:, 1:] == out[:, :-1]).any(1) | ((rounded == out[:, -1:]).sum(1) > 1)
+    rows, columns = tied.nonzero()
+    at_once = max(_SORTED_AT_ONCE // size, 1)
+    for start in range(0, len(rows), at_once):
+        some = rows[start : start + at_once], slice(None), columns[start : start + at_once]
+        indices[some] = _best_first(x[some], largest)[:, :k]
+
+
+def _sequence_top_k_wide(
+    out: Array, indices: Array, x: Array, offsets: Array, kept: Array, count: int, largest: bool
+) -> None:
+    order = _best_first(x.reshape(-1), largest)
+    order = order[np.arange(count).repeat(np.diff(offsets))[order].argsort(kind="stable")]
+    starts = offsets[:-1].repeat(np.diff(kept))
+    rows = order[starts + np.arange(out.size) - kept[:-1].repeat(np.diff(kept))]
+    out.flat[:], indices.flat[:] = x.flat[rows], rows - starts
+
+
+def _best_first(x: Array, largest: bool) -> Array:
+    """Sorts the last axis. Ties go to the lower position, and NaN is the largest."""
+    if not largest:
+        return x.argsort(kind="stable")
+    order: Array = x.shape[-1] - 1 - x[..., ::-1].argsort(kind="stable")[..., ::-1]
+    return order
 
 
 def _best(shape: tuple[int, ...], lod: Lod) -> dict[str, Output]:

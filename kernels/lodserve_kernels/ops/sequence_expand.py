@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 
 from lodserve_kernels.declaration import operator
@@ -16,14 +18,13 @@ _MOST_ROWS = 2**62
 
 @operator(
     inputs=[
-        Slot("X", "`[T, ...]`: the items to repeat.", ANY_DTYPE, rank=(1, 8), lod_levels=(0, 1)),
+        Slot("X", "`[T, ...]`: the items to repeat.", ANY_DTYPE, rank=(1, 8)),
         Slot("Y", "Only its LoD is read.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 8)),
     ],
-    outputs=[
-        Slot("Out", "The copies, in the dtype of `X`.", ANY_DTYPE, rank=(1, 8), lod_levels=(0, 1))
-    ],
+    outputs=[Slot("Out", "The copies, in the dtype of `X`.", ANY_DTYPE, rank=(1, 8))],
     attrs=[Attr("ref_level", int, "The level of `Y` to read; -1 for the last.", -1, minimum=-1)],
-    lod="If `X` has a level, each copy is a sequence of `Out`. If not, `Out` has no LoD.",
+    lod="The last level of `X` gives the sequences. Each copy is a sequence of `Out`, in the same "
+    "outer group as its original. If `X` has no LoD, `Out` has none.",
     example=Example(
         {"X": Tensor([1, 2, 3], lod=[[0, 2, 3]]), "Y": Tensor([0, 0, 0], lod=[[0, 2, 3]])}
     ),
@@ -43,7 +44,7 @@ def sequence_expand(X: Tensor, Y: Tensor, ref_level: int) -> Plan:
     if not X.lod:
         return _repeat_rows(x, copy_offsets, ())
 
-    lengths = lengths_of(X.lod[0])
+    lengths = lengths_of(X.lod[-1])
     _check_count(len(lengths), "sequences", copy_offsets)
     copies = lengths_of(copy_offsets)
     # In floats, which cannot wrap around.
@@ -55,26 +56,32 @@ def sequence_expand(X: Tensor, Y: Tensor, ref_level: int) -> Plan:
         # As a buffer it counts against the output limit: an empty Y can claim any number of copies.
         "LoD": Output((copy_offsets.item(-1) + 1,), "int64"),
     }
-    args = (x, X.lod[0], row_offsets, copy_offsets, len(lengths), row_bytes(x))
-    plan = Plan(outputs, "repeat_sequences", args, _with_lod, finish_is_reusable=True)
+    args = (x, X.lod[-1], row_offsets, copy_offsets, len(lengths), row_bytes(x))
+    outer = X.lod[:-1]
+    if outer:
+        outer = (*outer[:-1], offsets_of(lengths_of(copy_offsets[outer[-1]])))
+    plan = Plan(
+        outputs, "repeat_sequences", args, partial(_with_lod, outer), finish_is_reusable=True
+    )
     return moving(plan, repeats=True)
 
 
 @operator(
     inputs=[
         Slot("X", "`[B, ...]`: a row for each sequence of `Y`.", ANY_DTYPE, rank=(1, 8)),
-        Slot("Y", "Only its LoD is read.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 1)),
+        Slot("Y", "Only its LoD is read.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 8)),
     ],
     outputs=[
-        Slot("Out", "The copies, in the dtype of `X`.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 1))
+        Slot("Out", "The copies, in the dtype of `X`.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 8))
     ],
-    lod="`Y` needs exactly one level, which `Out` gets. The LoD of `X` is ignored.",
+    lod="The last level of `Y` gives the sequences. `Out` gets all its levels; those of `X` are "
+    "ignored.",
     example=Example({"X": [7, 8], "Y": Tensor([0, 0, 0], lod=[[0, 2, 3]])}),
     origins=copied(),
 )
 def sequence_expand_as(X: Tensor, Y: Tensor) -> Plan:
     """Repeats row `i` of `X` to the length of sequence `i` of `Y`."""
-    return _repeat_rows(X.data, Y.lod[0], Y.lod)
+    return _repeat_rows(X.data, Y.lod[-1], Y.lod)
 
 
 def _repeat_rows(x: Array, offsets: Offsets, lod: Lod) -> Plan:
@@ -92,6 +99,6 @@ def _check_count(count: int, items: str, offsets: Offsets) -> None:
         )
 
 
-def _with_lod(out: Array, offsets: Offsets) -> dict[str, Tensor]:
+def _with_lod(outer: Lod, out: Array, offsets: Offsets) -> dict[str, Tensor]:
     offsets.setflags(write=False)
-    return {"Out": trusted_tensor(out, (offsets,))}
+    return {"Out": trusted_tensor(out, (*outer, offsets))}

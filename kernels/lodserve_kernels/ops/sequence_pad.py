@@ -13,7 +13,7 @@ from lodserve_proto.tensor import Tensor
 
 @operator(
     inputs=[
-        Slot("X", "`[T, ...]`: the sequences.", ANY_DTYPE, rank=(1, 7), lod_levels=(1, 1)),
+        Slot("X", "`[T, ...]`: the sequences.", ANY_DTYPE, rank=(1, 7), lod_levels=(1, 8)),
         Slot("PadValue", "One element, or one row of `X`.", ANY_DTYPE, steers=True),
     ],
     outputs=[
@@ -23,7 +23,7 @@ from lodserve_proto.tensor import Tensor
     attrs=[
         Attr("padded_length", int, "`L`; -1 for the longest sequence's length.", -1, minimum=-1)
     ],
-    lod="`X` needs one level. The outputs have none.",
+    lod="The last level of `X` gives the sequences. Both outputs keep the outer levels.",
     example=Example({"X": Tensor([1, 2, 3], lod=[[0, 2, 3]]), "PadValue": 0}),
     origins=copied(),
 )
@@ -33,7 +33,7 @@ def sequence_pad(X: Tensor, PadValue: Tensor, padded_length: int) -> Plan:
     The padding follows the data. A sequence longer than `L` is an error. `PadValue` may have any
     dtype, if that of `X` can hold its values; only floats are rounded.
     """
-    x, offsets = X.data, X.lod[0]
+    x, offsets = X.data, X.lod[-1]
     lengths = lengths_of(offsets)
     longest = greatest(lengths)
     length = longest if padded_length == -1 else padded_length
@@ -48,8 +48,8 @@ def sequence_pad(X: Tensor, PadValue: Tensor, padded_length: int) -> Plan:
         )
     pad = _as_padding(PadValue.data, x)
     outputs = {
-        "Out": Output((len(lengths), length, *x.shape[1:]), dtype_name(pad)),
-        "Length": Output(lengths.shape, "int64"),
+        "Out": Output((len(lengths), length, *x.shape[1:]), dtype_name(pad), X.lod[:-1]),
+        "Length": Output(lengths.shape, "int64", X.lod[:-1]),
     }
     args = (x, offsets, len(lengths), length, row_bytes(x), pad, pad.nbytes)
     return moving(Plan(outputs, "sequence_pad", args), repeats=True)

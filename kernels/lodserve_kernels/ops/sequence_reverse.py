@@ -8,17 +8,17 @@ from lodserve_proto.tensor import Tensor
 
 
 @operator(
-    inputs=[Slot("X", "`[T, ...]`: the sequences.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 1))],
+    inputs=[Slot("X", "`[T, ...]`: the sequences.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 8))],
     outputs=[
-        Slot("Y", "In the shape and dtype of `X`.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 1))
+        Slot("Y", "In the shape and dtype of `X`.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 8))
     ],
-    lod="`X` needs exactly one level, which `Y` keeps.",
+    lod="The last level of `X` gives the sequences. `Y` keeps every level.",
     example=Example({"X": Tensor([1, 2, 3, 4, 5], lod=[[0, 3, 5]])}),
     origins=copied(output="Y"),
 )
 def sequence_reverse(X: Tensor) -> Plan:
     """Reverses the order of the rows within each sequence."""
-    x, offsets = X.data, X.lod[0]
+    x, offsets = X.data, X.lod[-1]
     out = Output(x.shape, dtype_name(x), X.lod)
     return moving(
         Plan({"Y": out}, "sequence_reverse", (x, offsets, len(offsets) - 1, row_bytes(x)))

@@ -1,4 +1,5 @@
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._rounding import keeping_differences
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import ANY_DEPTH, Example, Slot
 from lodserve_proto.errors import InvalidArgumentError
@@ -8,7 +9,15 @@ _SOME_LOD = (1, ANY_DEPTH[1])
 
 
 @operator(
-    inputs=[Slot("X", "One score per row: `[T]` or `[T, 1]`.", rank=(1, 2), lod_levels=_SOME_LOD)],
+    inputs=[
+        Slot(
+            "X",
+            "One score per row: `[T]` or `[T, 1]`.",
+            rank=(1, 2),
+            lod_levels=_SOME_LOD,
+            unrounded=True,
+        )
+    ],
     outputs=[
         Slot("Out", "The probabilities, in the shape of `X`.", rank=(1, 2), lod_levels=_SOME_LOD)
     ],
@@ -27,4 +36,5 @@ def sequence_softmax(X: Tensor) -> Plan:
             f"X has shape {list(x.shape)}, but must have one score per row: [T] or [T, 1]"
         )
     out = Output(x.shape, lod=X.lod)
-    return Plan({"Out": out}, "sequence_softmax", (x, offsets, len(offsets) - 1))
+    plan = Plan({"Out": out}, "sequence_softmax", (x, offsets, len(offsets) - 1))
+    return keeping_differences(plan, x, offsets)
