@@ -112,7 +112,7 @@ class Slot:
             converted = convert(data, wanted)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{self.name} {error}") from None
-        if self.unrounded and changed_by(data, converted).any():
+        if self.unrounded and data.size and changed_by(data, converted).any():
             return tensor
         return trusted_tensor(converted, tensor.lod)
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -51,5 +52,7 @@ def test_planning_reads_only_the_inputs_that_steer_it(name):
     arguments = operator.signature.check(as_tensors(example.inputs), example.attrs)
     for slot in operator.signature.inputs.values():
         if arguments[slot.name] is not None and not slot.steers_plan:
-            arguments[slot.name] = moved(arguments[slot.name], unreadable)
+            # Only a call in the declared dtypes has its plan kept.
+            declared = replace(slot, unrounded=False).check(arguments[slot.name])
+            arguments[slot.name] = moved(declared, unreadable)
     assert operator.planner(**arguments).outputs

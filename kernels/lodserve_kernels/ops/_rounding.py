@@ -135,7 +135,8 @@ def _ordered(scores: Array, threshold: float) -> Array:
     steps = np.arange(len(values))
     # Less its step, a position never falls if and only if the positions all differ.
     slack = np.minimum.accumulate((_positions(values) - steps)[::-1])[::-1]
-    positions = np.maximum(slack, _positions(np.array([threshold])) + 1) + steps
+    lowest, highest = _positions(np.array([threshold, np.inf]))
+    positions = np.minimum(np.maximum(slack, lowest + 1) + steps, highest)
     apart = np.where(positions < 0, _SIGN - positions, positions).astype(np.uint32).view(np.float32)
     if not (close := np.isclose(apart, values, rtol=1e-4, atol=1e-30)).all():
         raise InvalidArgumentError(
