@@ -1,13 +1,12 @@
-from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from lodserve_kernels import Tensor, run
 from lodserve_kernels.registry import OPERATORS
-from lodserve_proto.tensor import as_tensors
 from support.golden import CASES, PLAIN_NAMES, cases_of, load_case
 from support.memory import guarded, unaligned, unreadable
+from support.planning import declared_example
 
 pytestmark = pytest.mark.usefixtures("every_isa")
 
@@ -48,11 +47,8 @@ def test_example_gives_what_the_operator_declares(name):
 def test_planning_reads_only_the_inputs_that_steer_it(name):
     """The server reuses a plan for new values of the others. Reading one crashes this test."""
     operator = OPERATORS[name]
-    example = operator.signature.example
-    arguments = operator.signature.check(as_tensors(example.inputs), example.attrs)
+    arguments = declared_example(operator.signature)
     for slot in operator.signature.inputs.values():
         if arguments[slot.name] is not None and not slot.steers_plan:
-            # Only a call in the declared dtypes has its plan kept.
-            declared = replace(slot, unrounded=False).check(arguments[slot.name])
-            arguments[slot.name] = moved(declared, unreadable)
+            arguments[slot.name] = moved(arguments[slot.name], unreadable)
     assert operator.planner(**arguments).outputs

@@ -19,7 +19,7 @@ from lodserve_proto.attributes import as_attributes
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.tensor import as_tensors
 from support.golden import assert_same
-from support.planning import count_plans
+from support.planning import count_plans, declared_example
 
 X = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 NMS = {"score_threshold": 0.5, "nms_top_k": -1, "keep_top_k": -1, "background_label": -1}
@@ -60,7 +60,7 @@ def rolled(value, turn):
 def test_every_operator_is_planned_twice_and_follows_its_values(name, planned):
     signature = OPERATORS[name].signature
     attrs = signature.example.attrs
-    checked = signature.check(as_tensors(signature.example.inputs), attrs)
+    checked = declared_example(signature)
     for turn in range(4):
         inputs = {
             slot: rolled(checked[slot], 0 if signature.inputs[slot].steers_plan else turn)
@@ -132,7 +132,7 @@ def test_the_sign_of_a_zero_is_not_inherited():
 def test_a_later_write_to_a_steering_input_does_not_reach_the_plan():
     signature = OPERATORS["yolo_box"].signature
     attrs = signature.example.attrs
-    checked = signature.check(as_tensors(signature.example.inputs), attrs)
+    checked = declared_example(signature)
     x, sizes = checked["X"].data, checked["ImgSize"].data
     learn("yolo_box", {"X": x, "ImgSize": (written := sizes.copy())}, attrs)
     written *= 3
