@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lodserve_kernels.signature import Slot
+from lodserve_kernels.signature import ANY_RANK, Slot
 from lodserve_proto.dtypes import NUMERIC, Array, dtype_name
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.tensor import Tensor, Tensors
@@ -24,6 +24,8 @@ class ConstantStep:
         self._shape = table.find("shape", list)
         if self._shape and not all(type(size) is int and size >= 0 for size in self._shape):
             raise InvalidArgumentError(f"shape = {shown(self._shape)}, but must hold sizes")
+        if self._shape and len(self._shape) > ANY_RANK[1]:
+            raise InvalidArgumentError(f"shape may have at most {ANY_RANK[1]} dimensions")
         value, self._attr = table.values["constant"], None
         if isinstance(value, str) and value.startswith("$"):
             self._attr = StepAttrs({"constant": value}, scope).variable["constant"]
