@@ -11,8 +11,8 @@ from lodserve_proto.tensor import as_tensors
 from support.any_request import check_declared
 from support.golden import assert_same
 
-# Images have no sequences, and crop_boxes takes one level, with a sequence for each image.
-SHALLOW = {("prepare_image", "Image"), ("crop_boxes", "Image"), ("crop_boxes", "Boxes")}
+# Images have no sequences.
+SHALLOW = {("prepare_image", "Image"), ("crop_boxes", "Image")}
 
 
 def levels(tensor):
@@ -77,3 +77,10 @@ def test_only_sequences_that_are_grouped_alike_are_joined():
     other = Tensor(NESTED.data, [[0, 2], [0, 2, 3], [0, 2, 2, 5]])
     with pytest.raises(InvalidArgumentError, match=r"X\[1\] has other outer LoD levels"):
         run("sequence_concat", {"X": [NESTED, other]})
+
+
+def test_crop_boxes_keeps_the_outer_levels():
+    images, boxes = [np.zeros((4, 4), np.uint8)] * 2, np.float32([[0, 0, 2, 2]] * 3)
+    inputs = {"Image": images, "Boxes": Tensor(boxes, [[0, 0, 2], [0, 1, 3]])}
+    out = run("crop_boxes", inputs, {"height": 2})["Out"]
+    assert levels(out) == [[0, 0, 2], [0, 1, 3], [0, 2, 4, 6]]

@@ -11,7 +11,7 @@ from lodserve_kernels.ops._pixels import (
     style_args,
 )
 from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
-from lodserve_kernels.signature import Attr, Example, Slot
+from lodserve_kernels.signature import ANY_DEPTH, Attr, Example, Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
@@ -24,7 +24,6 @@ from lodserve_proto.tensor import Tensor
             "Boxes",
             "`[K, 4]` or `[K, 6]`, whose last four columns are `x1, y1, x2, y2` in pixels.",
             rank=(2, 2),
-            lod_levels=(0, 1),
             steers=True,
         ),
     ],
@@ -34,7 +33,7 @@ from lodserve_proto.tensor import Tensor
             "`[total width, 3, height]`: the columns of every box. Move a sequence's first axis "
             "last to get a model's `[3, height, width]`.",
             rank=(3, 3),
-            lod_levels=(2, 2),
+            lod_levels=(2, ANY_DEPTH[1] + 1),
         )
     ],
     attrs=[
@@ -42,8 +41,8 @@ from lodserve_proto.tensor import Tensor
         Attr("max_width", int, "Wider ones are squeezed.", 2048, minimum=1, maximum=MAX_SIDE),
         *STYLE_ATTRS,
     ],
-    lod="`Boxes` has one sequence for each image; a single image needs no LoD. `Out` has two "
-    "levels: images to boxes, and boxes to columns.",
+    lod="The last level of `Boxes` has one sequence for each image; a single image needs no LoD. "
+    "`Out` keeps the outer levels, and ends in two: images to boxes, and boxes to columns.",
     example=Example(
         {"Image": np.array([[0, 51, 255]], np.uint8), "Boxes": [[1.0, 0.0, 3.0, 1.0]]},
         {"height": 1},
@@ -83,7 +82,7 @@ def crop_boxes(
     columns = np.zeros(len(boxes) + 1, np.int64)
     np.cumsum(widths, out=columns[1:])
     columns.flags.writeable = False
-    out = Output((int(columns[-1]), 3, height), lod=(by_image, columns))
+    out = Output((int(columns[-1]), 3, height), lod=(*Boxes.lod[:-1], by_image, columns))
     cuts = (owners, windows, columns, len(boxes), height)
     # Refuses the hopeless at once: a filter reads each pixel of each box at least twice.
     filtered = 0 if sampling == "bilinear" else 2 * int(w @ h)
@@ -98,9 +97,9 @@ def crop_boxes(
 
 def _offsets_by_image(boxes: Tensor, images: int) -> Array:
     if boxes.lod:
-        if len(boxes.lod[0]) == images + 1:
-            return boxes.lod[0]
-        found = f"{len(boxes.lod[0]) - 1} sequences"
+        if len(boxes.lod[-1]) == images + 1:
+            return boxes.lod[-1]
+        found = f"{len(boxes.lod[-1]) - 1} sequences"
     elif images == 1 or images == len(boxes.data) == 0:
         return np.array([0, len(boxes.data)][: images + 1], np.int64)
     else:
