@@ -30,7 +30,9 @@ def import_runtime() -> Any:
 
 def bytes_to_open(path: Path) -> int:
     """The most memory that `open_session` takes for this model."""
-    return peak_of_load(read_outline(path), heap_room())
+    outline = read_outline(path)
+    separate = sum(t.external.size for t in too_large_to_inline(outline) if t.external)
+    return peak_of_load(outline, heap_room()) + separate
 
 
 def open_session(path: Path, cpus: Sequence[int], *, pin: bool) -> Any:
