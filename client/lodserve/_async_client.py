@@ -154,9 +154,7 @@ class AsyncClient(BaseClient):
                 try:
                     return await method(request, **options)
                 except grpc.RpcError as error:
-                    retries = retries or Retries(
-                        self._retries, self._servers, options["timeout"], started
-                    )
+                    retries = retries or Retries(self._retries, options["timeout"], started)
                     await asyncio.sleep(self._retry_pause(retries, error))
                 options = self._call_options(retries.time_left())
         except grpc.RpcError as error:

@@ -58,7 +58,6 @@ class BaseClient:
         self._retries = _as_retries(retries)
         self._tls = as_tls(tls)
         self._token = None if token is None else Token(token)
-        self._servers = _channel.most_servers(addresses)
         self._channel = self._connect(addresses)
         self._run = self._channel.unary_unary(f"/{SERVICE}/Run")
         self._run_stream = self._channel.stream_stream(f"/{SERVICE}/RunStream")

@@ -16,8 +16,6 @@ DEFAULT_PORT = 8001
 _UNIX_SCHEMES = ("unix:", "unix-abstract:")
 _GRPC_SCHEMES = ("dns:", "ipv4:", "ipv6:", *_UNIX_SCHEMES)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:/\s]+))(?::(?P<port>\d{1,5}))?")
-_ONE_SERVER = re.compile(r"(unix(-abstract)?:|ipv[46]:|\[).*|(dns:/*)?(localhost|[\d.]+)(:\d+)?")
-_TRIES_AMONG_SERVERS = 6
 
 # Calls change nothing on a server, so all may be repeated. A stopping server cancels those that it
 # has not yet seen. RESOURCE_EXHAUSTED is left out, since gRPC's own "too large" has that code.
@@ -91,16 +89,6 @@ def grpc_target(addresses: Sequence[str]) -> str:
     return "ipv6:" + ",".join(
         _join(ip if ":" in ip else f"::ffff:{ip}", port) for ip, port in resolved
     )
-
-
-def most_servers(addresses: Sequence[str]) -> int:
-    """How many tries it may take to reach each server. A host name can stand for several.
-
-    Threads that share a client also share its turns among servers, so this leaves some to spare.
-    """
-    count = len(addresses) + addresses[0].count(",")
-    is_one = count == 1 and _ONE_SERVER.fullmatch(addresses[0].strip())
-    return 1 if is_one else max(2 * count, _TRIES_AMONG_SERVERS)
 
 
 def name_options(addresses: Sequence[str], server_name: str | None) -> list[tuple[str, str]]:

@@ -161,9 +161,7 @@ class Client(BaseClient):
                 try:
                     return method(request, **options)
                 except grpc.RpcError as error:
-                    retries = retries or Retries(
-                        self._retries, self._servers, options["timeout"], started
-                    )
+                    retries = retries or Retries(self._retries, options["timeout"], started)
                     time.sleep(self._retry_pause(retries, error))
                 options = self._call_options(retries.time_left())
         except grpc.RpcError as error:

@@ -9,7 +9,7 @@ import grpc
 from lodserve._channel import RETRIED_CODES
 from lodserve._grpc_internals import code_of, was_turned_away
 from lodserve_proto.constants import RETRY_PUSHBACK_KEY
-from lodserve_proto.errors import REASON_KEY, BrokenPipelineError, OverloadedError
+from lodserve_proto.errors import REASON_KEY, OverloadedError
 
 _USUAL_PUSHBACK_MS = "100"
 _LONGEST_PUSHBACK_MS = 10_000
@@ -23,12 +23,9 @@ _jitter = random.SystemRandom()
 class Retries:
     """The retries that are left to one call, which began at the monotonic time `started`."""
 
-    def __init__(
-        self, busy_retries: int, servers: int, timeout: float | None, started: float
-    ) -> None:
+    def __init__(self, busy_retries: int, timeout: float | None, started: float) -> None:
         self._busy_retries = busy_retries
         self._deadline = None if timeout is None else started + timeout
-        self._other_servers = servers - 1
         self._refusals = 0
         self._has_started_over = False
 
@@ -37,12 +34,6 @@ class Retries:
 
     def pause_after(self, error: grpc.RpcError) -> float:
         """Returns the seconds until the next try, or raises `error` if there is to be none."""
-        if trailer(error, REASON_KEY) == BrokenPipelineError.reason:
-            # Only another server can do better, and each try goes to the next one.
-            if not self._other_servers:
-                raise error
-            self._other_servers -= 1
-            return 0
         if code_of(error) in RETRIED_CODES and not self._has_started_over:
             # gRPC does not retry once a reply has begun, but a server may die in the middle of one.
             self._has_started_over = True

@@ -191,7 +191,6 @@ def test_a_pipeline_that_never_loaded_says_so(server, client):
         client.run("unfinished", {})
     (frame,) = client.stream("unfinished", [{}])
     assert type(frame.error) is lodserve.UnavailableError
-    assert server.metric("lodserve_requests_total", code="UNAVAILABLE") == 2  # None was retried.
 
 
 def test_a_call_to_a_broken_pipeline_goes_on_to_a_server_that_has_it(server, tmp_path):

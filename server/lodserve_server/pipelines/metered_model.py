@@ -1,21 +1,21 @@
 """A model whose runs reserve their working memory, which it learns from its first run."""
 
+import itertools
 import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from time import perf_counter
+from time import thread_time
 
 import numpy as np
 
 from lodserve_proto.dtypes import Array
-from lodserve_proto.errors import OverloadedError, TooLargeError
 from lodserve_server.pipelines.step import Run
 from lodserve_server.runtimes.arena import KEPT_BYTES
 from lodserve_server.runtimes.model import Model
 
 # Probes grow until one takes this much memory or time.
-_ENOUGH_BYTES, _ENOUGH_SECONDS = 12 << 20, 0.2
+_ENOUGH_BYTES, _MOST_SECONDS = 24 << 20, 1.0
 _SMALL_BYTES = 1 << 20
 _MARGIN = 1.15
 # A steeper growth than this power of an item's size is taken to be quadratic, as in attention.
@@ -85,7 +85,7 @@ class MeteredModel:
         if size < _SMALL_BYTES:
             return _Cost(least, elements)
         is_quadratic = False
-        if smaller and smaller[-1][1] >= _SMALL_BYTES:
+        if smaller:
             growth = (size + KEPT_BYTES) / (smaller[-1][1] + KEPT_BYTES)
             is_quadratic = math.log(growth, elements / smaller[-1][0]) > _MOST_LINEAR_POWER
         per_item = elements // items if first_axis else elements
@@ -96,36 +96,33 @@ class MeteredModel:
     ) -> list[tuple[int, int]]:
         """The elements and the memory of ever larger runs, beginning with that on `feeds`."""
         open_axes = {
-            port.name: [
-                axis for axis, size in enumerate(port.shape) if size < 0 <= axis - first_axis
-            ]
+            port.name: [at for at, size in enumerate(port.shape) if size < 0 and at >= first_axis]
             for port in self.inputs
         }
-        most_open = max(map(len, open_axes.values()), default=0)
         probes: list[tuple[int, int]] = []
         expected = 0
-        while True:
-            started, elements = perf_counter(), max(_elements_of(feeds), 1)
+        for turn in itertools.count():
+            started, elements = thread_time(), max(_elements_of(feeds), 1)
+            if probes and elements == probes[-1][0]:
+                break  # No axis is open.
             try:
                 with run.memory.borrow(expected, "measuring the model"):
                     size = self._model.measure(feeds)
-            except (OverloadedError, TooLargeError):
-                return probes
-            except Exception:  # The model refuses the size, as one with few positions does.
-                return probes or [(elements, 0)]
-            if probes and elements == probes[-1][0]:
-                return probes
+            except Exception:  # The memory or the model refuses the size.
+                break
             probes.append((elements, size))
+            patience = _MOST_SECONDS if size >= _SMALL_BYTES else _MOST_SECONDS / 5
             size = max(size, _bytes_of([*feeds.values()]))
-            if not most_open or size >= _ENOUGH_BYTES or perf_counter() - started > _ENOUGH_SECONDS:
-                return probes
-            factor = 4 if most_open == 1 and size < _SMALL_BYTES else 2
-            expected = size * factor ** max(most_open, 2)
-            feeds = {name: _tiled(array, open_axes[name], factor) for name, array in feeds.items()}
+            if size >= _ENOUGH_BYTES or thread_time() - started > patience:
+                break
+            # One axis at a time doubles, so that a run takes at most four times the last one.
+            expected = 4 * size
+            feeds = {name: _doubled(array, open_axes[name], turn) for name, array in feeds.items()}
+        return probes or [(max(_elements_of(feeds), 1), 0)]
 
 
-def _tiled(array: Array, axes: list[int], factor: int) -> Array:
-    return np.tile(array, [factor if axis in axes else 1 for axis in range(array.ndim)])
+def _doubled(array: Array, axes: list[int], turn: int) -> Array:
+    return np.concatenate([array, array], axes[turn % len(axes)]) if axes else array
 
 
 def _elements_of(feeds: Mapping[str, Array]) -> int:

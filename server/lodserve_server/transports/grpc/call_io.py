@@ -7,7 +7,7 @@ from typing import NoReturn, TypeAlias
 import grpc
 
 from lodserve_proto.constants import RETRY_PUSHBACK_KEY
-from lodserve_proto.errors import REASON_KEY, BrokenPipelineError, LodserveError, OverloadedError
+from lodserve_proto.errors import REASON_KEY, LodserveError, OverloadedError
 from lodserve_server.context import CallContext
 from lodserve_server.transports.grpc.counts import RpcCounts
 from lodserve_server.transports.grpc.internals import after_reply, uninterrupted
@@ -68,6 +68,4 @@ def status_of(error: LodserveError) -> Status:
     trailers = [(REASON_KEY, error.reason)] if error.reason else []
     if isinstance(error, OverloadedError):
         trailers.append((RETRY_PUSHBACK_KEY, _RETRY_PUSHBACK_MS))
-    elif isinstance(error, BrokenPipelineError):
-        trailers.append((RETRY_PUSHBACK_KEY, "-1"))  # By gRPC's rules, this forbids a retry.
     return grpc.StatusCode[error.code], str(error), tuple(trailers)
