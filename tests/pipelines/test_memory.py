@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 
 import lodserve
@@ -33,7 +34,7 @@ outputs.Out = "model"
 """
 
 
-def attention(**constants):
+def attention():
     """Each step's dot products with all steps, squared and summed: it is quadratic in memory."""
     nodes = [
         ("Transpose", ["x"], "t", {"perm": [0, 2, 1]}),
@@ -42,7 +43,7 @@ def attention(**constants):
         ("MatMul", ["squares", "x"], "y", {}),
     ]
     port = ("float32", ["N", "T", 1])
-    return onnx_model(nodes, {"x": port}, {"y": port}, **constants)
+    return onnx_model(nodes, {"x": port}, {"y": port})
 
 
 def widening(width):
@@ -157,8 +158,14 @@ def test_an_item_that_cannot_fit_is_refused_by_name(client):
 
 
 def test_a_reload_that_would_not_fit_is_refused_and_the_old_version_serves(client, root):
-    with (root / "attention/model.onnx").open("r+b") as file:
+    model = onnx.load_from_string(widening(1))
+    weights = model.graph.initializer[0]
+    weights.dims[1] = LIMIT // 4
+    onnx.external_data_helper.set_external_data(weights, "weights.data", 0, LIMIT)
+    weights.ClearField("raw_data")
+    with (root / "attention/weights.data").open("wb") as file:
         file.truncate(LIMIT)
+    (root / "attention/model.onnx").write_bytes(model.SerializeToString())
     error = wait_until(lambda: client.status().pipelines[0].error)
     assert "step model: loading model.onnx needs" in error
     assert client.run("attention", texts(1, 2))["Out"].data.tolist() == [[2], [2]]

@@ -16,6 +16,7 @@ from lodserve_server.runtimes.model import Model
 
 # Probes grow until one takes this much memory or time.
 _ENOUGH_BYTES, _MOST_SECONDS = 24 << 20, 1.0
+_ENOUGH_INPUT_BYTES = 4 << 20
 _SMALL_BYTES = 1 << 20
 _MARGIN = 1.15
 # A steeper growth than this power of an item's size is taken to be quadratic, as in attention.
@@ -112,11 +113,12 @@ class MeteredModel:
                 break
             probes.append((elements, size))
             patience = _MOST_SECONDS if size >= _SMALL_BYTES else _MOST_SECONDS / 5
-            size = max(size, _bytes_of([*feeds.values()]))
-            if size >= _ENOUGH_BYTES or thread_time() - started > patience:
+            given = _bytes_of([*feeds.values()])
+            is_enough = size >= _ENOUGH_BYTES or given >= _ENOUGH_INPUT_BYTES
+            if is_enough or thread_time() - started > patience:
                 break
             # One axis at a time doubles, so that a run takes at most four times the last one.
-            expected = 4 * size
+            expected = 4 * max(size, given)
             feeds = {name: _doubled(array, open_axes[name], turn) for name, array in feeds.items()}
         return probes or [(max(_elements_of(feeds), 1), 0)]
 
