@@ -397,3 +397,17 @@ def test_a_head_of_another_layout_is_named(tmp_path, shape, style, said):
     dry_run(pipeline := load_pipeline(write_pipeline(tmp_path, text), RESOURCES))
     warnings = pipeline.findings.warnings
     assert said in warnings[0] if said else not warnings
+
+
+def test_labels_that_a_misread_head_makes_too_few_are_refused_with_that_cause(tmp_path):
+    text = """
+        inputs.X = { type = "float32", shape = [1, 300, 6] }
+        steps.decode = { op = "decode_center_boxes", X = "X", style = "yolov8" }
+        steps.best = { op = "arg_max", X = "decode.Scores", axis = 1 }
+        steps.names = { labels = "labels.txt", input = "best" }
+        outputs.Out = "names"
+    """
+    file = write_pipeline(tmp_path, text, labels_txt="cat\ndog\n") / "pipeline.toml"
+    file.write_text(file.read_text().replace("format = 1", "format = 2"))
+    with pytest.raises(InvalidArgumentError, match=r"2 labels, .* step decode: .* end-to-end"):
+        dry_run(load_pipeline(tmp_path, RESOURCES))

@@ -54,12 +54,19 @@ def _examine(pipeline: Pipeline, run: Run, observe: Observer | None) -> dict[str
 
     outputs = pipeline.run(run, record)
     trace = Trace(run, pipeline.steps, values)
-    for problem in misread_heads(trace):
+    misread = list(misread_heads(trace))
+    for problem in misread:
         pipeline.findings.warn(problem)
-    for name, step in pipeline.steps.items():
-        if isinstance(step, ExaminingStep):
-            with inside(f"step {name}"):
-                step.examine(name, trace)
+    try:
+        for name, step in pipeline.steps.items():
+            if isinstance(step, ExaminingStep):
+                with inside(f"step {name}"):
+                    step.examine(name, trace)
+    except InvalidArgumentError as error:
+        if not misread:
+            raise
+        # A failed load shows no warnings, and a misread head is why the labels do not fit.
+        raise InvalidArgumentError(f"{error}. The likely cause is in {misread[0]}") from error
     return outputs
 
 
