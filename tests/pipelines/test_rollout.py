@@ -186,6 +186,13 @@ def test_the_manuals_link_switches_and_switches_back(box, root):
     box.wait_for_warning("linked", "linked-2 is another pipeline inside")
 
 
+def test_the_manuals_link_is_not_put_inside_a_real_folder(tmp_path):
+    (folder := tmp_path / "pipelines/detect").mkdir(parents=True)
+    done = subprocess.run(["sh", "-c", RELINK], cwd=tmp_path, capture_output=True, check=False)
+    assert done.returncode == 1
+    assert not list(folder.iterdir())
+
+
 def test_a_config_maps_links_are_followed(box, root, tmp_path):
     volume = root / "mapped"
     volume.mkdir()

@@ -199,7 +199,7 @@ def listed(names: Set[str]) -> str:
 def _warnings(nested: Set[str], written: Set[str], *, is_cut: bool) -> list[str]:
     warnings = [
         f"{name} is another pipeline inside this one's folder, and is not served; to replace a "
-        "folder, use `mv -T` or `ln -sfn`, since plain `mv`, `cp` and `ln` write into it"
+        "folder, use `mv -T` or `ln -sfT`, since plain `mv`, `cp` and `ln` write into it"
         for name in sorted(nested)
     ]
     if written:
