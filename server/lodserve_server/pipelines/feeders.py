@@ -189,7 +189,8 @@ def first_rows(name: str, result: Array, items: int, rows: int) -> Array:
     if result.shape[:1] != (rows,):
         raise InvalidArgumentError(
             f"the output {name} has shape {list(result.shape)}, not a row for each of {rows} "
-            "items; if it has any number of rows for an item, list it in sequence_outputs"
+            "items; if it has any number of rows for an item, list it in sequence_outputs, "
+            "or set split = false to give the model each call whole"
         )
     return result[:items]
 

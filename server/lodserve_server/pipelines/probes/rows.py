@@ -137,7 +137,7 @@ class RowProbe:
             if feeder.fixed_batch or feeder.max_batch == 1 or self._takes_images:
                 self.verdict.notes.append("the model is random, so its batches cannot be tested")
                 return feeder
-            return self._whole("the model is random, so its batches cannot be tested")
+            return self._whole("the model is random and its batches cannot be tested")
         if has_rows and self._is_quantised(order, joined):
             if feeder.max_batch > 1:
                 self.verdict.mixes_items = True
