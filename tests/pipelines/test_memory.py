@@ -1,7 +1,9 @@
 """Working memory is reserved: a call waits, runs in smaller parts, or is refused by name."""
 
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +13,9 @@ import pytest
 import lodserve
 from lodserve import Client, Tensor
 from lodserve_server.machine import sensors
-from lodserve_server.overload.working_memory import MemoryTakenError, WorkingMemory
+from lodserve_server.overload import working_memory
+from lodserve_server.overload.load_grant import LoadGrant
+from lodserve_server.overload.working_memory import Grant, MemoryTakenError, WorkingMemory
 from lodserve_server.pipelines.metered_model import MeteredModel
 from lodserve_server.pipelines.step import Run
 from lodserve_server.runtimes.onnx_runtime import OnnxModel
@@ -58,13 +62,34 @@ def widening(width):
     return onnx_model(nodes, {"x": port}, {"y": port}, **constants)
 
 
+def stacking(layers, size):
+    """Whatever its input, it makes `layers` tensors of `size` bytes, and needs them all at once."""
+    nodes = [
+        ("ReduceMax", ["x"], "one", {"keepdims": 0}),
+        ("Expand", ["one", "shape"], "t0", {}),
+        *[("Sin", [f"t{n}"], f"t{n + 1}", {}) for n in range(layers - 1)],
+        ("Max", [f"t{n}" for n in range(layers)], "all", {}),
+        ("ReduceMax", ["all"], "most", {"keepdims": 0}),
+        ("Add", ["x", "most"], "y", {}),
+    ]
+    port = ("float32", ["N", "T", 1])
+    return onnx_model(nodes, {"x": port}, {"y": port}, shape=np.int64([size // 4]))
+
+
 def texts(count, length):
     return {"X": Tensor.from_sequences([np.ones((length, 1), np.float32)] * count)}
 
 
-@pytest.mark.parametrize(("model", "length"), [(attention(), 4000), (widening(2048), 8000)])
-@pytest.mark.parametrize("items", [1, 2])
-def test_the_estimate_covers_a_run_far_larger_than_the_probes(tmp_path, model, length, items):
+@pytest.mark.parametrize(
+    ("model", "items", "length"),
+    [
+        pytest.param(attention(), 1, 4000, id="quadratic"),
+        pytest.param(attention(), 2, 4000, id="quadratic batch"),
+        pytest.param(widening(2048), 2, 8000, id="linear"),
+        pytest.param(stacking(4, 8 * MIB), 1, 8000, id="constant"),
+    ],
+)
+def test_the_estimate_covers_a_run_far_larger_than_the_probes(tmp_path, model, items, length):
     (tmp_path / "model.onnx").write_bytes(model)
     opened = OnnxModel(tmp_path / "model.onnx")
     metered, run = MeteredModel(opened), Run({})
@@ -76,9 +101,15 @@ def test_the_estimate_covers_a_run_far_larger_than_the_probes(tmp_path, model, l
 
 
 @pytest.fixture
-def budget(monkeypatch):
+def process():
+    return SimpleNamespace(resident=192 * MIB)
+
+
+@pytest.fixture
+def budget(monkeypatch, process):
     monkeypatch.setattr(sensors, "memory", lambda **_: sensors.Memory(0, 512 * MIB))
-    monkeypatch.setattr("lodserve_server.overload.working_memory.resident_bytes", lambda: 192 * MIB)
+    for reading in ("resident_bytes", "settled_bytes"):
+        monkeypatch.setattr(working_memory, reading, lambda: process.resident)
     budget = WorkingMemory(SimpleNamespace(size=2))
     budget.message_bytes = lambda: 0
     assert budget.room == 256 * MIB  # So each worker's share is 32 MiB.
@@ -86,32 +117,48 @@ def budget(monkeypatch):
 
 
 def test_a_small_call_never_waits_for_a_large_one(budget):
-    with budget.for_call() as large, budget.for_call() as other:
+    with closing(Grant(budget)) as large, closing(Grant(budget)) as other:
         large.take(224 * MIB, "large")
         other.take(32 * MIB, "small")
         with pytest.raises(MemoryTakenError, match="decoding needs 64 MiB"):
             other.take(32 * MIB, "decoding")
         with pytest.raises(lodserve.TooLargeError, match=r"more needs 225 MiB .* only 224 MiB"):
             large.take(MIB, "more")
-        assert not budget.is_free()
-    assert (budget.reserved(), budget.is_free()) == (0, True)
+        assert not budget.may_start(64 * MIB)
+    assert (budget.reserved(), budget.may_start(224 * MIB)) == (0, True)
 
 
-def test_a_call_that_has_waited_goes_first_but_does_not_wait_for_requests(budget):
-    with budget.for_call(has_waited=True) as first, budget.for_call() as newer:
+def test_a_waiting_call_goes_first_unless_there_is_room_for_both(budget):
+    budget.awaited = 200 * MIB
+    with closing(Grant(budget)) as newer:
+        newer.take(56 * MIB, "newer")
         with pytest.raises(MemoryTakenError):
-            newer.take(33 * MIB, "newer")
-        budget.message_bytes = lambda: 100 * MIB
-        with pytest.raises(lodserve.OverloadedError, match="requests hold 100 MiB") as refusal:
-            first.take(200 * MIB, "first")
-        assert refusal.type is not MemoryTakenError
+            newer.take(MIB, "newer")
+
+
+def test_a_call_does_not_wait_for_what_waiting_requests_hold(budget):
+    budget.message_bytes = lambda: 100 * MIB
+    with pytest.raises(lodserve.OverloadedError, match="requests hold 100 MiB") as refusal:
+        Grant(budget, promised=200 * MIB).take(200 * MIB, "first")
+    assert refusal.type is not MemoryTakenError
+
+
+def test_memory_that_nobody_reserved_is_not_given_out(budget, process):
+    process.resident += 100 * MIB
+    with closing(Grant(budget)) as call:
+        with pytest.raises(MemoryTakenError):
+            call.take(125 * MIB, "too much")
+        call.take(124 * MIB, "the rest")
 
 
 def test_a_loaded_pipeline_takes_room_until_it_is_freed(budget):
     pipeline = Run({})
-    with budget.for_load() as load:
+    with closing(LoadGrant(budget, abandoned := threading.Event())) as load:
         load.take(150 * MIB, "loading")
         load.keep(100 * MIB, pipeline)
+        abandoned.set()
+        with pytest.raises(lodserve.CancelledError):
+            load.take(MIB, "its dry run")
     assert budget.room == 156 * MIB
     del pipeline
     assert budget.room == 256 * MIB
@@ -166,6 +213,11 @@ def test_a_reload_that_would_not_fit_is_refused_and_the_old_version_serves(clien
     with (root / "attention/weights.data").open("wb") as file:
         file.truncate(LIMIT)
     (root / "attention/model.onnx").write_bytes(model.SerializeToString())
-    error = wait_until(lambda: client.status().pipelines[0].error)
-    assert "step model: loading model.onnx needs" in error
+    wait_until(lambda: "step model: loading model.onnx needs" in client.status().pipelines[0].error)
     assert client.run("attention", texts(1, 2))["Out"].data.tolist() == [[2], [2]]
+
+
+def test_a_model_whose_first_run_would_not_fit_is_stopped_and_refused(server, client, root):
+    write_pipeline(root / "greedy", SEQUENCES, model_onnx=stacking(100, 8 * MIB))
+    wait_until(lambda: "running the model needs more memory" in str(client.status().pipelines))
+    assert peak_resident(server.process.pid) < 2 * LIMIT  # The whole run takes 800 MiB.

@@ -7,7 +7,7 @@ from lodserve_proto.tensor import Tensor
 from lodserve_server.calls.stats import TargetStats
 from lodserve_server.calls.tasks import BatchRule, Cores, Job, Task
 from lodserve_server.context import CallContext
-from lodserve_server.overload.working_memory import WorkingMemory
+from lodserve_server.overload.working_memory import Grant, WorkingMemory
 from lodserve_server.pipelines import batches
 from lodserve_server.pipelines.pipeline import PipelineCall
 from lodserve_server.pipelines.step import Run
@@ -17,10 +17,10 @@ class _Batch(Job):
     """One or more calls of a pipeline, which run as one Python job with its kernels inline."""
 
     def __init__(
-        self, tasks: Sequence["PipelineTask"], memory: WorkingMemory, has_waited: bool
+        self, tasks: Sequence["PipelineTask"], memory: WorkingMemory, promised: int
     ) -> None:
-        super().__init__(tasks, memory, has_waited)
-        self._memory = memory.for_call(has_waited=has_waited)
+        super().__init__(tasks, memory, promised)
+        self._memory = Grant(memory, promised)
         self._tasks = tasks
         self._pipeline, self._stats = tasks[0].work.pipeline, tasks[0].stats
         self._current: Run | None = None
@@ -30,8 +30,8 @@ class _Batch(Job):
         return self._execute, (self._tasks,)
 
     def interrupt(self) -> None:
-        if (run := self._current) and (interrupt := run.interrupt):
-            interrupt()
+        if run := self._current:
+            run.stop()
 
     def close(self) -> None:
         self._memory.close()
@@ -59,10 +59,14 @@ class _Batch(Job):
 
     def _run_together(self, tasks: Sequence["PipelineTask"]) -> bool:
         try:
+            given = [value for task in tasks for value in task.work.arguments.values()]
+            size = sum(value.data.nbytes for value in given if isinstance(value, Tensor))
+            self._memory.take(size, "joining the batch")
             joined = batches.join(self._pipeline.signature, [t.work.arguments for t in tasks])
             outputs = self._run(Run(joined, [task.call for task in tasks], self._memory))
             results = batches.split(outputs, [task.items for task in tasks])
         except Exception:
+            self._memory.resize(0, "")
             return False  # Running each call alone finds the one at fault.
         for task, own in zip(tasks, results, strict=True):
             task.work.outputs = own

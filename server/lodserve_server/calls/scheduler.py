@@ -48,7 +48,7 @@ class Scheduler:
     def __init__(self, pool: Pool, memory: WorkingMemory) -> None:
         self._pool = pool
         self._memory = memory
-        self._awaiting_memory: set[Task] = set()
+        self._awaiting_memory: dict[Task, int] = {}  # With the bytes that each needs.
         self._queue = FairQueue[Task]()
         self._running: set[Job] = set()
         self._loads: defaultdict[str, _TargetLoad] = defaultdict(_TargetLoad)
@@ -102,7 +102,7 @@ class Scheduler:
         if task in self._queue.waiting:
             self._queue.remove(task)
             self._leave_gathering(task)
-            self._note_awaited(task, False)
+            self._end_wait_for_memory(task)
             if task.batch_rule:
                 # A newer frame may replace this one at once, and must not begin the wait again.
                 asyncio.get_running_loop().call_soon(self._end_gathering_if_empty, task.batch_rule)
@@ -136,7 +136,7 @@ class Scheduler:
         return None
 
     def _is_ready(self, task: Task) -> bool:
-        if task in self._awaiting_memory and not self._memory.is_free():
+        if (size := self._awaiting_memory.get(task)) and not self._memory.may_start(size):
             return False
         if rule := task.batch_rule:
             gathering = self._gatherings[rule]
@@ -156,17 +156,19 @@ class Scheduler:
             for each in self._running
         )
 
-    def _wait_for_memory(self, task: Task) -> None:
+    def _wait_for_memory(self, task: Task, size: int) -> None:
         """Puts a task back whose run stopped for lack of memory. It will run alone."""
         call, target = task.call, task.stats.name
         task.error = task.batch_rule = None
         self._loads[target].tasks += 1
         self._queue.add(task, call.caller, call.stream or target, self._loads[target].seconds)
-        self._note_awaited(task, True)
+        self._awaiting_memory[task] = size
+        self._memory.awaited = max(self._memory.awaited, size)
 
-    def _note_awaited(self, task: Task, waits: bool) -> None:
-        (self._awaiting_memory.add if waits else self._awaiting_memory.discard)(task)
-        self._memory.is_awaited = bool(self._awaiting_memory)
+    def _end_wait_for_memory(self, task: Task) -> int:
+        size = self._awaiting_memory.pop(task, 0)
+        self._memory.awaited = max(self._awaiting_memory.values(), default=0)
+        return size
 
     def _retry(self) -> None:
         self._recheck = None
@@ -210,12 +212,10 @@ class Scheduler:
         workers = self._pool.size if first.cores is Cores.ALL else 1
         # A batch runs until the last of its calls is cancelled.
         deadline = first.call.deadline if len(tasks) == 1 else None
-        has_waited = first in self._awaiting_memory
-        if has_waited:
-            self._note_awaited(first, False)
+        promised = self._end_wait_for_memory(first) if self._awaiting_memory else 0
         job = None
         try:
-            job = first.job_type(tasks, self._memory, has_waited)
+            job = first.job_type(tasks, self._memory, promised)
             finished = partial(self._finish, job, settlements, workers)
             timeout = deadline and deadline - now
             job.native = self._pool.start(*job.work(), timeout, target, finished)
@@ -250,7 +250,7 @@ class Scheduler:
             if not task.job or task.done.done():
                 task.error = None  # Nobody will take the error of a cancelled task.
             elif task.error and isinstance(task.error, MemoryTakenError):
-                self._wait_for_memory(task)
+                self._wait_for_memory(task, task.error.size)
             else:
                 task.call.queue_seconds = job.started - task.submitted + native.queue_seconds
                 task.call.compute_seconds = native.compute_seconds

@@ -35,7 +35,7 @@ class Job:
     started: float
     expected_seconds: float
 
-    def __init__(self, tasks: Sequence["Task"], memory: WorkingMemory, has_waited: bool) -> None:
+    def __init__(self, tasks: Sequence["Task"], memory: WorkingMemory, promised: int) -> None:
         """A kernel takes no working memory, since the gate has counted its buffers."""
         first = tasks[0]
         self.tasks = tasks
@@ -60,7 +60,7 @@ class Job:
 class Task:
     """An operator's call, which runs a kernel. Other kinds of target have subclasses."""
 
-    job_type: Callable[[Sequence[Any], WorkingMemory, bool], Job] = Job
+    job_type: Callable[[Sequence[Any], WorkingMemory, int], Job] = Job
     cores = Cores.ANY
     batch_rule: BatchRule | None = None
     items = 1  # Its part of a batch's `max_items`.

@@ -5,10 +5,12 @@ import gc
 import logging
 import os
 import re
+import threading
 import time
+import traceback
 from collections.abc import Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
@@ -17,6 +19,7 @@ from lodserve_kernels.registry import BY_ANY_NAME
 from lodserve_proto.errors import InvalidArgumentError, LodserveError, OverloadedError
 from lodserve_server.calls.catalog import Catalog
 from lodserve_server.logs import fields
+from lodserve_server.overload.load_grant import LoadGrant
 from lodserve_server.overload.working_memory import WorkingMemory
 from lodserve_server.pipelines.folder import (
     FilesChangedError,
@@ -203,22 +206,23 @@ class Watcher:
                 self._catalog.mark_broken(name)
 
     def _abandon_load(self, name: str) -> None:
-        """Discards the result of a load in progress. Its thread cannot be stopped, and runs on."""
+        """Discards the result of a load in progress. Its thread runs on until it needs memory."""
         if load := self._loads.pop(name, None):
             load.cancel()
 
     async def _install(self, state: PipelineState) -> None:
         name, resources = state.name, self._resources
         # Each load gets its own thread, because loads that hang would use up a shared pool.
-        thread = ThreadPoolExecutor(1)
+        thread, abandoned = ThreadPoolExecutor(1), threading.Event()
         try:
             loaded = await asyncio.wrap_future(
-                thread.submit(_load_and_dry_run, replace(state), resources, self._memory)
+                thread.submit(_load_and_dry_run, replace(state), resources, self._memory, abandoned)
             )
         except Exception as error:  # No thread could be started.
             loaded = error
         finally:
             thread.shutdown(wait=False)
+            abandoned.set()
         del self._loads[name]
         if isinstance(loaded, BaseException):
             self._handle_failure(state, loaded)
@@ -299,7 +303,7 @@ def _has_tried(state: PipelineState, now: Stamps) -> bool:
 
 
 def _load_and_dry_run(
-    state: PipelineState, resources: Resources, memory: WorkingMemory
+    state: PipelineState, resources: Resources, memory: WorkingMemory, abandoned: threading.Event
 ) -> tuple[Pipeline, Stamps] | BaseException:
     """Returns the pipeline and the stamps of its files, or the error that it failed with.
 
@@ -307,7 +311,7 @@ def _load_and_dry_run(
     """
 
     def load() -> Pipeline:
-        with memory.for_load() as reservation:
+        with closing(LoadGrant(memory, abandoned)) as reservation:
             return load_and_prove(state.folder.path, resources, reservation)
 
     with suppress(OSError):  # A model's threads inherit the name, which `top -H` shows.
@@ -317,4 +321,5 @@ def _load_and_dry_run(
             return state.folder.load_first(load, state.unsettled)
         return state.folder.load(load, state.tried, state.unsettled), state.tried
     except BaseException as error:  # A panic in a Rust library is not an Exception.
+        traceback.clear_frames(error.__traceback__)  # They hold the models.
         return error

@@ -237,7 +237,9 @@ class Ticket:
                 f"the server is busy: other calls hold {byte_size(others)}, "
                 f"this one needs {byte_size(size)}, and {limit}"
             )
-        if size > _SMALL_CALL and others + size > gate.working_memory.room_for_messages():
+        # A stream holds few frames when memory is short, and a camera must not lose them.
+        is_large = size > _SMALL_CALL and not self.call.stream
+        if is_large and others + size > gate.working_memory.room_for_messages():
             raise OverloadedError(
                 f"the server is busy: this call needs {byte_size(size)}, but a large call or a "
                 "pipeline's load has reserved the memory"

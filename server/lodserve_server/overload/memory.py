@@ -34,6 +34,7 @@ class MemoryGauge:
         self.working = working
         self._loaded = working.loaded_bytes
         self._reserved = 0
+        self._is_loading = False
         self._limit = memory_limit()
         # gRPC's copies of a message take up to twice its size again.
         self.max_in_flight = max_in_flight or self._limit // 4
@@ -61,7 +62,7 @@ class MemoryGauge:
 
         While `streaming`, it may be unfinished frames instead, so it still counts towards CRITICAL.
         """
-        self._reserved = self.working.reserved()
+        self._reserved, self._is_loading = self.working.reserved(), self.working.is_loading()
         loaded, self._loaded = self.working.loaded_bytes - self._loaded, self.working.loaded_bytes
         self._at_rest += loaded
         self._without_streams += loaded
@@ -78,11 +79,12 @@ class MemoryGauge:
         return self._pressure(used)
 
     def _pressure(self, used: int) -> Pressure:
-        is_nearly_full = self._reserved and used > self._limit - self.working.headroom // 2
+        is_nearly_full = self.working.is_nearly_full(used)
         used -= self._reserved
         if used - self._without_streams > self._free(self._without_streams) / 2:
-            return Pressure.CRITICAL
-        if is_nearly_full:
+            # A load may grow by more than it has reserved, which is no reason to cut streams off.
+            return Pressure.CRITICAL if is_nearly_full or not self._is_loading else Pressure.HIGH
+        if is_nearly_full and self._reserved:
             return Pressure.SEVERE
         growth = used - self._at_rest
         # For a moment, gRPC holds a message that has arrived three times over.

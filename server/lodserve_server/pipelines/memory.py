@@ -1,9 +1,15 @@
 """How a step asks for working memory before it allocates."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+
+from lodserve_proto.errors import TooLargeError
+
+
+class NoRoomError(TooLargeError):
+    """The server has too little memory for a step, whatever other calls hold."""
 
 
 class Footprint(NamedTuple):
@@ -45,6 +51,11 @@ class Reservation:
     def resize(self, size: int, what: str) -> None:
         self.held = size
         self.peak = max(self.peak, size)
+
+    @contextmanager
+    def watching(self, interrupt: Callable[[], None], what: str) -> Iterator[None]:
+        """For work of unknown size in a load. It is interrupted and refused if memory runs out."""
+        yield
 
     def keep(self, size: int, owner: object) -> int:
         """Ends a load that made the process grow by `size`. Returns what stays for `owner`."""

@@ -10,6 +10,7 @@ from time import thread_time
 import numpy as np
 
 from lodserve_proto.dtypes import Array
+from lodserve_proto.errors import CancelledError
 from lodserve_server.pipelines.step import Run
 from lodserve_server.runtimes.arena import KEPT_BYTES
 from lodserve_server.runtimes.model import Model
@@ -17,25 +18,29 @@ from lodserve_server.runtimes.model import Model
 # Probes grow until one takes this much memory or time.
 _ENOUGH_BYTES, _MOST_SECONDS = 24 << 20, 1.0
 _ENOUGH_INPUT_BYTES = 4 << 20
+_MOST_ROWS = 1 << 15
 _SMALL_BYTES = 1 << 20
 _MARGIN = 1.15
 # A steeper growth than this power of an item's size is taken to be quadratic, as in attention.
 _MOST_LINEAR_POWER = 1.35
+# Below this power, most of the memory does not depend on the size.
+_LEAST_LINEAR_POWER = 0.6
 # Results can keep a whole block of the runtime's arena, so those of a larger run are copied out.
 _LARGE_RUN_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
 class _Cost:
-    """The memory of a run is proportional to its items, and to their size or its square."""
+    """The memory of a run is proportional to its items, and grows with their size or its square."""
 
     bytes_per_element: float
     measured_elements: int
     is_quadratic: bool = False
+    constant: float = 0.0  # Of a model that resizes its input, or unpacks weights in each run.
 
     def of_item(self, elements: float) -> float:
         beyond = max(elements / self.measured_elements, 1) if self.is_quadratic else 1
-        return elements * self.bytes_per_element * beyond * _MARGIN
+        return (self.constant + elements * self.bytes_per_element * beyond) * _MARGIN
 
 
 class MeteredModel:
@@ -54,7 +59,8 @@ class MeteredModel:
         """`feeds` hold this many `items`, padding included. Memory for the results stays taken."""
         items, memory, held = max(items, 1), run.memory, run.memory.held
         if self._cost is None:
-            results = self._model.run(feeds, run)
+            with memory.watching(run.stop, "running the model"):
+                results = self._model.run(feeds, run)
             peak = memory.peak
             self._cost = self._learn(feeds, items, _bytes_of(results), run)
             memory.peak = peak  # The probes are no call's need.
@@ -77,20 +83,22 @@ class MeteredModel:
         elements = max(_elements_of(feeds), 1)
         # A run too small to measure still holds its inputs and results, and something between.
         least = 2 * max(_bytes_of([*feeds.values()]) + result_bytes, 1) / elements
-        probes = []
         for first_axis in (1, 0):  # The batch grows only if the items themselves cannot.
-            probes = self._probe(feeds, first_axis, run)
-            if len(probes) > 1 or probes[0][1] >= _ENOUGH_BYTES:
+            if len(probes := self._probe(feeds, first_axis, run)) > 1:
                 break
         *smaller, (elements, size) = probes
         if size < _SMALL_BYTES:
             return _Cost(least, elements)
-        is_quadratic = False
-        if smaller:
-            growth = (size + KEPT_BYTES) / (smaller[-1][1] + KEPT_BYTES)
-            is_quadratic = math.log(growth, elements / smaller[-1][0]) > _MOST_LINEAR_POWER
-        per_item = elements // items if first_axis else elements
-        return _Cost(max((size + KEPT_BYTES) / elements, least), max(per_item, 1), is_quadratic)
+        per_element = max((size + KEPT_BYTES) / elements, least)
+        if not smaller:
+            return _Cost(per_element, elements)
+        fewer, less = smaller[-1]
+        power = math.log((size + KEPT_BYTES) / (less + KEPT_BYTES), elements / fewer)
+        if power < _LEAST_LINEAR_POWER and less >= _ENOUGH_BYTES / 4:
+            slope = max((size - less) / (elements - fewer), least)
+            return _Cost(slope, elements, constant=(less + KEPT_BYTES) / items)
+        per_item = max(elements // items, 1) if first_axis else elements
+        return _Cost(per_element, per_item, power > _MOST_LINEAR_POWER)
 
     def _probe(
         self, feeds: Mapping[str, Array], first_axis: int, run: Run
@@ -109,13 +117,17 @@ class MeteredModel:
             try:
                 with run.memory.borrow(expected, "measuring the model"):
                     size = self._model.measure(feeds)
+            except CancelledError:
+                raise
             except Exception:  # The memory or the model refuses the size.
                 break
             probes.append((elements, size))
-            patience = _MOST_SECONDS if size >= _SMALL_BYTES else _MOST_SECONDS / 5
             given = _bytes_of([*feeds.values()])
-            is_enough = size >= _ENOUGH_BYTES or given >= _ENOUGH_INPUT_BYTES
-            if is_enough or thread_time() - started > patience:
+            # On a slow core, a model may take long before its memory shows.
+            patience = _MOST_SECONDS if size >= _SMALL_BYTES else 4 * _MOST_SECONDS
+            is_enough = size >= _ENOUGH_BYTES or thread_time() - started > patience
+            rows = max((len(array) for array in feeds.values() if array.ndim), default=0)
+            if turn and (is_enough or given >= _ENOUGH_INPUT_BYTES or rows >= _MOST_ROWS):
                 break
             # One axis at a time doubles, so that a run takes at most four times the last one.
             expected = 4 * max(size, given)

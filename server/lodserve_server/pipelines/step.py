@@ -24,6 +24,11 @@ class Run:
     interrupt: Callable[[], None] | None = None
     step_seconds: dict[str, float] = field(default_factory=dict)
 
+    def stop(self) -> None:
+        """Interrupts the step that is running, if it allows that. Any thread may call it."""
+        if interrupt := self.interrupt:
+            interrupt()
+
 
 class Step(Protocol):
     """Built from its table and the scope. Several workers may run it at once."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
+from lodserve_server.pipelines.memory import NoRoomError
 from lodserve_server.pipelines.step import Run
 
 _Result = TypeVar("_Result")
@@ -72,6 +73,8 @@ def attempt(run: Run, probe: Callable[[], _Result]) -> _Result | None:
     held = run.memory.held
     try:
         return probe()
+    except NoRoomError:
+        raise  # The server's size says nothing about the model.
     except (InvalidArgumentError, TooLargeError):
         return None
     finally:

@@ -10,6 +10,7 @@ from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import OverloadedError
 from lodserve_proto.tensor import Tensor
 from lodserve_server.pipelines.feeders import padded_rows
+from lodserve_server.pipelines.memory import NoRoomError
 from lodserve_server.pipelines.probes.common import Verdict, attempt, difference, varied
 from lodserve_server.pipelines.sequence_feeder import SequenceFeeder
 from lodserve_server.pipelines.step import Run
@@ -163,7 +164,7 @@ class SequenceProbe:
                 while fails - works > 1:
                     middle = (works + fails) // 2
                     works, fails = (middle, fails) if self._alone(middle, 0) else (works, middle)
-            except (OverloadedError, MemoryError):
+            except (OverloadedError, NoRoomError, MemoryError):
                 self.verdict.warnings.append(f"there was no memory to try {fails} tokens")
                 return
         if works < longest:

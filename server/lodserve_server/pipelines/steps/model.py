@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from lodserve_kernels.signature import ANY_RANK, Slot
+from lodserve_proto.dtypes import NUMPY_DTYPES
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.wording import shown, unknown_name
@@ -125,6 +126,11 @@ class ModelStep:
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
         tensors = {name: single(inputs, name) for name in inputs}
+        for name, tensor in tensors.items():
+            if (dtype := self._ports[name].dtype) in NUMPY_DTYPES and tensor.data.dtype != dtype:
+                run.memory.take(
+                    tensor.data.size * NUMPY_DTYPES[dtype].itemsize, f"converting {name}"
+                )
         tensors = {
             name: single({name: self._slots[name].check(t)}, name) for name, t in tensors.items()
         }

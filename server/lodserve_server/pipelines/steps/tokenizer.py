@@ -1,5 +1,6 @@
 """A step that turns each string into a sequence of token numbers."""
 
+from array import array
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,6 +20,7 @@ from lodserve_server.runtimes.extras import import_extra
 # A token of prose has about five characters.
 _CHARACTERS_PER_TOKEN = 64
 _BYTES_PER_TOKEN = 16
+_LOAD_BYTES_PER_BYTE = 20  # Parsing a WordPiece vocabulary takes 18 times its file.
 # Many files set no padding, but have one of these tokens for it.
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<PAD>")
 _INPUTS = {
@@ -45,6 +47,7 @@ class TokenizerStep:
         library = import_extra("tokenizers", "text")
         library.set_max_threads(1)  # The library's threads would run outside the core plan.
         path = scope.file(table.require("tokenizer", str))
+        scope.memory.take(path.stat().st_size * _LOAD_BYTES_PER_BYTE, f"loading {path.name}")
         text = read_text(path)
         try:
             tokenizer = library.Tokenizer.from_str(text)
@@ -72,21 +75,22 @@ class TokenizerStep:
         checked = {key: _INPUTS[key].check(single(inputs, key)) for key in inputs}
         texts = single(checked, "input")
         pair = single(checked, "pair") if "pair" in checked else None
-        ids: list[int] = []
-        types: list[int] = []
+        ids, types = array("q"), array("q")
         lengths = []
         for item in self._items(texts, pair):
             stop_if_cancelled()
             encoding = self._tokenizer.encode(item)
-            ids += encoding.ids
-            types += encoding.type_ids
+            # A growing array may be copied, so each token counts twice.
+            run.memory.take(2 * _BYTES_PER_TOKEN * len(encoding), "tokenizing the texts")
+            ids.extend(encoding.ids)
+            types.extend(encoding.type_ids)
             lengths.append(len(encoding))
             if len(ids) * _BYTES_PER_TOKEN > self._limits.max_output_size:
                 raise TooLargeError(f"the tokens would pass {self._limits.output_limit()}")
         lod = (*(pair or texts).lod, offsets_of(lengths))
         return {
-            "input_ids": trusted_tensor(np.array(ids, np.int64), lod),
-            "token_type_ids": trusted_tensor(np.array(types, np.int64), lod),
+            "input_ids": trusted_tensor(np.frombuffer(ids, np.int64), lod),
+            "token_type_ids": trusted_tensor(np.frombuffer(types, np.int64), lod),
         }
 
     def _items(self, texts: Tensor, pair: Tensor | None) -> Iterator[str | tuple[str, str]]:
