@@ -13,6 +13,7 @@ from lodserve_server.overload.working_memory import Grant, MemoryTakenError, Wor
 from lodserve_server.pipelines.memory import NoRoomError
 
 _PATIENCE_SECONDS = 30
+_KEPT_SHARE_OF_PEAK = 0.6
 _POLL_SECONDS = 0.02
 _WATCH_SECONDS = 0.002
 
@@ -50,9 +51,10 @@ class LoadGrant(Grant):
     def keep(self, size: int, owner: object) -> int:
         budget = self.budget
         if not (self._is_first and self._number == budget.grants_made):
-            # Other calls have made the process grow too.
+            # Other calls have changed the process's size too, so the files are the better guide.
             of_calls = budget.reserved() - self.held + budget.messages()
-            size = min(size, self.held or max(settled_bytes() - budget.at_rest - of_calls, 0))
+            grown = min(size, settled_bytes() - budget.at_rest - of_calls)
+            size = int(self.held * _KEPT_SHARE_OF_PEAK) or max(grown, 0)
         # What a Python step's file allocates is known only now.
         budget.check_possible(self, size, f"its steps take {byte_size(size)} of memory")
         with budget.lock:

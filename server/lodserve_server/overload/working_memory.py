@@ -89,6 +89,7 @@ class WorkingMemory:
         self.message_bytes: Callable[[], int] | None = None
         self.at_rest = self.room = self.share = 0
         self._elsewhere = 0  # What other processes take of the limit.
+        self._last_elsewhere = self.limit
         self._unexplained = 0  # What this process holds beyond its size at rest and all counts.
         self.refresh(is_idle=True)
 
@@ -119,7 +120,10 @@ class WorkingMemory:
         with self.lock:
             if (is_idle and not self.grants) or resident < self.at_rest:
                 self.at_rest, self._unexplained = resident, 0
-            self._elsewhere = max(found.used_bytes - resident, 0) if found else 0
+            # The kernel's figures lag behind one another, so the lower of two readings counts.
+            before = self._last_elsewhere
+            self._last_elsewhere = max(found.used_bytes - resident, 0) if found else 0
+            self._elsewhere = min(before, self._last_elsewhere)
             self.add_at_rest(0)
 
     def add_at_rest(self, size: int) -> None:
@@ -138,7 +142,7 @@ class WorkingMemory:
             return not taken or size - self.share + taken <= self._free()
 
     def held_by_others(self, grant: Grant | None = None) -> int:
-        """What the other grants hold beyond their shares."""
+        """What all grants but this one hold beyond their shares."""
         return sum(each.beyond_share for each in self.grants if each is not grant)
 
     def extend(self, grant: Grant, size: int, what: str) -> None:
@@ -146,7 +150,7 @@ class WorkingMemory:
         needs = f"{what} needs {byte_size(size)} of memory"
         with self.lock:
             others = self.held_by_others(grant)
-            self._reconcile(size - grant.held + others, is_exact=not others)
+            self._reconcile(size - grant.held + others, is_exact=not self.held_by_others())
             self.check_possible(grant, size, needs)
             # Whoever waits goes first, unless there is room for both.
             if not (grant.promised or grant.is_load):
@@ -188,7 +192,7 @@ class WorkingMemory:
     def _reconcile(self, growth: int, *, is_exact: bool) -> None:
         """Compares the counts with what the process really holds, if `growth` might not fit.
 
-        The comparison is exact only while no other grant may have large reservations yet to fill.
+        The comparison is exact only while no grant may have large reservations yet to fill.
         """
         if (resident_bytes() or 0) + growth <= self.at_rest + self._beside_shares():
             unexplained = 0

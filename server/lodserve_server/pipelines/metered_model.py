@@ -18,7 +18,7 @@ from lodserve_server.runtimes.model import Model
 # Probes grow until one takes this much memory or time.
 _ENOUGH_BYTES, _MOST_SECONDS = 24 << 20, 1.0
 _ENOUGH_INPUT_BYTES = 4 << 20
-_MOST_ROWS = 1 << 15
+_MOST_ROWS = 1 << 14  # Results that are Python objects, as a ZipMap's, escape the measurement.
 _SMALL_BYTES = 1 << 20
 _MARGIN = 1.15
 # A steeper growth than this power of an item's size is taken to be quadratic, as in attention.

@@ -20,8 +20,7 @@ def load_and_prove(
     """Loads a folder, makes its dry run, and fills in its footprint."""
     memory, before = memory or Reservation(), settled_bytes()
     pipeline = load_pipeline(folder, resources, memory)
-    # Other calls may free memory meanwhile, so the size of the files sets a floor.
-    resident = max(settled_bytes() - before, memory.held // 3)
+    resident = max(settled_bytes() - before, 0)
     with inside(f"{folder.name}/{FILE_NAME}"):
         resident = memory.keep(resident, pipeline)
     memory.peak = 0
