@@ -27,6 +27,7 @@ from lodserve_server.calls.stats import CallStats
 from lodserve_server.calls.streams import Streams
 from lodserve_server.calls.watcher import PipelineState, Watcher
 from lodserve_server.logs import fields
+from lodserve_server.machine.allocator import avoid_huge_pages
 from lodserve_server.machine.core_keeper import CoreKeeper
 from lodserve_server.machine.core_plan import CorePlan
 from lodserve_server.metrics.board import BoardCollector
@@ -38,11 +39,13 @@ from lodserve_server.metrics.rpcs import RpcCollector
 from lodserve_server.overload.gate import Gate
 from lodserve_server.overload.memory import MemoryGauge
 from lodserve_server.overload.working_memory import WorkingMemory
-from lodserve_server.settings import Settings
+from lodserve_server.settings import MIB, Settings
 from lodserve_server.transports.grpc.internals import hang_up
 from lodserve_server.transports.grpc.server import GrpcServer, serving_grpc
 
 log = logging.getLogger(__name__)
+
+_SMALL_MEMORY = 1024 * MIB
 
 
 @asynccontextmanager
@@ -73,6 +76,8 @@ async def _start_backend(
 ) -> Backend:
     cores = stack.enter_context(closing(CoreKeeper(settings.cores, pin=not settings.no_pin)))
     memory = WorkingMemory(cores.pool)
+    if settings.pipelines and memory.limit <= _SMALL_MEMORY:
+        avoid_huge_pages()
     catalog, stats, scheduler = Catalog(), CallStats(), Scheduler(cores.pool, memory)
     cores.listeners.append(lambda _: scheduler.dispatch())
     liveness = Liveness(cores.pool, settings.stuck_after)

@@ -14,6 +14,7 @@ from lodserve_server.settings import MIB
 _LIBC = ctypes.CDLL(None)
 _STATM = Path("/proc/self/statm")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+_PR_SET_THP_DISABLE = 41
 _LARGEST_KEPT = 32 * MIB
 _tuned = threading.Event()
 _mapping_lock = threading.Lock()
@@ -29,6 +30,11 @@ def keep_large_blocks() -> None:
         # Further arenas unmap their heaps as soon as they are empty, whatever the threshold.
         mallopt(_ARENA_MAX, 1)
         _tuned.set()
+
+
+def avoid_huge_pages() -> None:
+    """A huge page counts whole against a memory limit, even once most of it has been given back."""
+    _LIBC.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import enum
 from lodserve_server.machine.allocator import allocated_bytes, release_free_memory, resident_bytes
 from lodserve_server.machine.sensors import memory_limit
 from lodserve_server.overload.working_memory import WorkingMemory
+from lodserve_server.pipelines.metered_model import release_idle_memory
 from lodserve_server.settings import MIB
 
 # Less growth than this can come from one legal message, or from the allocator's own slack.
@@ -52,6 +53,7 @@ class MemoryGauge:
         while True:
             await asyncio.sleep(_TIDY_SECONDS)
             if not self._needs_blocks:
+                release_idle_memory()
                 release_free_memory()
             if self.working.loaded_bytes:
                 self.working.refresh(is_idle=not self._needs_blocks)
@@ -99,10 +101,13 @@ class MemoryGauge:
     def _used(self) -> int:
         """Freed blocks do not count, but are kept if possible: faulting them back in is slow."""
         resident = self._resident()
+        if self._reserved and self.working.is_tight(resident):
+            # Reserved memory may be mapped at any moment, on top of the heap's freed blocks.
+            release_free_memory()
+            return self._resident()
         if not (pressure := self._pressure(resident)):
             return resident
-        can_keep = pressure < (Pressure.SEVERE if self._reserved else Pressure.CRITICAL)
-        if can_keep and (allocated := allocated_bytes()) is not None:
+        if pressure < Pressure.CRITICAL and (allocated := allocated_bytes()) is not None:
             return min(resident, allocated + self._outside_heap)
         release_free_memory()
         return self._resident()

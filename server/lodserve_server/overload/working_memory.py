@@ -104,6 +104,9 @@ class WorkingMemory:
         with self.lock:
             return any(grant.is_load for grant in self.grants)
 
+    def is_tight(self, resident: int) -> bool:
+        return resident + self._elsewhere > self.limit - 2 * self.headroom
+
     def is_nearly_full(self, resident: int) -> bool:
         return resident + self._elsewhere > self.limit - self.headroom // 2
 

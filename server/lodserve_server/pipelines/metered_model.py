@@ -3,6 +3,8 @@
 import itertools
 import math
 import sys
+import threading
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from time import thread_time
@@ -43,11 +45,25 @@ class _Cost:
         return (self.constant + elements * self.bytes_per_element * beyond) * _MARGIN
 
 
+_have_run: "weakref.WeakSet[MeteredModel]" = weakref.WeakSet()
+_have_run_lock = threading.Lock()
+
+
+def release_idle_memory() -> None:
+    """Frees the blocks that the last results of each model were keeping in its arena."""
+    with _have_run_lock:
+        models = list(_have_run)
+        _have_run.clear()
+    for model in models:
+        model.release_memory()
+
+
 class MeteredModel:
     def __init__(self, model: Model) -> None:
         self.inputs, self.outputs = model.inputs, model.outputs
         self._model = model
         self._cost: _Cost | None = None
+        self._example: Mapping[str, Array] = {}
 
     def items_that_fit(self, elements: int, run: Run) -> int:
         """The most items for one run, at least 1. An item has `elements` in all its inputs."""
@@ -61,7 +77,7 @@ class MeteredModel:
         if self._cost is None:
             with memory.watching(run.stop, "running the model"):
                 results = self._model.run(feeds, run)
-            peak = memory.peak
+            peak, self._example = memory.peak, {name: feeds[name].copy() for name in feeds}
             self._cost = self._learn(feeds, items, _bytes_of(results), run)
             memory.peak = peak  # The probes are no call's need.
             del results
@@ -76,7 +92,13 @@ class MeteredModel:
             memory.resize(held, "")
             raise
         memory.resize(held + _bytes_of(results), "keeping the model's results")
+        if self not in _have_run:
+            with _have_run_lock:
+                _have_run.add(self)
         return results
+
+    def release_memory(self) -> None:
+        self._model.release_memory(self._example)
 
     def _learn(self, feeds: Mapping[str, Array], items: int, result_bytes: int, run: Run) -> _Cost:
         """Grows the axes that the model leaves open, until a run is large enough to measure."""
