@@ -36,6 +36,10 @@ MORE_EXAMPLES = {
     "decode_grid_boxes": [
         Example({"X": np.full((2, 7, 3, 5), 0.5)}, {"style": "fastestdet", "input_size": [48, 80]})
     ],
+    "prepare_image": [
+        Example({"Image": np.full((9, 21, 3), 90, np.uint8)}, {"size": [5, 19], **form})
+        for form in ({"dtype": "uint8"}, {"channels": 1}, {"channels": 1, "dtype": "uint8"})
+    ],
 }
 
 # AddressSanitizer sees one byte past a heap block. A guard page also stops a masked vector load.
