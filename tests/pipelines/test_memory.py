@@ -143,6 +143,14 @@ def test_a_call_does_not_wait_for_what_waiting_requests_hold(budget):
     assert refusal.type is not MemoryTakenError
 
 
+def test_room_is_kept_for_another_upload_like_the_last(budget):
+    budget.note_upload(20 * MIB)
+    with closing(Grant(budget)) as call:
+        call.take(176 * MIB, "the rest")
+        with pytest.raises(MemoryTakenError):
+            call.take(MIB, "too much")
+
+
 def test_memory_that_nobody_reserved_is_not_given_out(budget, process):
     process.resident += 100 * MIB
     with closing(Grant(budget)) as call:

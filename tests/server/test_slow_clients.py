@@ -129,6 +129,17 @@ def test_frames_that_pile_up_slowly_never_pass_for_the_size_at_rest(monkeypatch)
     assert gauge.read(quiet=True, streaming=False) == memory.Pressure.NONE
 
 
+def test_counted_messages_are_no_reason_to_cut_streams_off(monkeypatch):
+    used = 100 * MIB
+    monkeypatch.setattr(memory, "memory_limit", lambda: 500 * MIB)
+    monkeypatch.setattr(memory.MemoryGauge, "_resident", lambda _: used)
+    gauge = memory.MemoryGauge(128 * MIB, WorkingMemory(SimpleNamespace(size=1)))
+    used = 350 * MIB
+    assert gauge.read(quiet=False, streaming=True) == memory.Pressure.CRITICAL
+    gauge.working.message_bytes = lambda: 60 * MIB
+    assert gauge.read(quiet=False, streaming=True) == memory.Pressure.SEVERE
+
+
 def test_a_large_pipeline_that_loads_beside_a_busy_stream_shuts_no_one_out(tmp_path):
     write_gate(tmp_path)
     flags = ("--pipelines", tmp_path, "--max-in-flight-size", "64MiB", "--reload-interval", 0.05)
@@ -233,7 +244,7 @@ def test_freed_memory_is_kept_only_while_large_messages_come(monkeypatch):
             raise asyncio.CancelledError
         passed.append(kind)
         if kind == "large":
-            gauge.note_large_message()
+            gauge.note_large_message(5 * MIB)
 
     monkeypatch.setattr(memory, "asyncio", SimpleNamespace(sleep=period))
     monkeypatch.setattr(memory, "release_free_memory", lambda: released.append(len(passed)))

@@ -37,17 +37,19 @@ class Preparation:
 
     def nbytes(self) -> int:
         """What the call holds. Inputs from value lists or shared memory outweigh their message."""
-        inputs = 0
+        inputs = texts = 0
         for given in self.inputs.values():
             for tensor in given if isinstance(given, list) else (given,):
                 inputs += tensor.data.nbytes
+                if tensor.data.dtype == object:  # Strings and files are copied out of the message.
+                    texts += sum(map(len, tensor.data.flat))
                 for level in tensor.lod:
                     inputs += level.nbytes
         for arg in self.plan.args:
             if isinstance(arg, np.ndarray) and arg.flags.owndata:  # Converted to another dtype.
                 inputs += arg.nbytes
         outputs = sum([buffer.nbytes for buffer in self._buffers])
-        return max(inputs, len(self.exchange.message)) + outputs + self.plan.scratch
+        return max(inputs, len(self.exchange.message)) + texts + outputs + self.plan.scratch
 
     def encode(self) -> None:
         """Writes the outputs into the reply once the work is done, unless they lie there."""

@@ -162,8 +162,8 @@ class Gate:
             log.warning("refusing calls unread", extra=facts)
         return error
 
-    def _note_large_message(self) -> None:
-        self._gauge.note_large_message()
+    def _note_large_message(self, size: int) -> None:
+        self._gauge.note_large_message(size)
         # Other uploads kept growing while gRPC assembled this message, so check memory now.
         self._check()
 
@@ -295,7 +295,7 @@ class CallTicket(Ticket):
         if self._was_spared:
             gate._shedding.note_spared(len(request))
         if len(request) > _LARGE_MESSAGE:
-            gate._note_large_message()
+            gate._note_large_message(len(request))
         return request
 
     def reply_with(self, reply: bytes) -> bytes:
@@ -374,5 +374,5 @@ class StreamTicket:
         finally:
             waiting.pop(self, None)
         if message and len(message) > _LARGE_MESSAGE:
-            self._gate._note_large_message()
+            self._gate._note_large_message(len(message))
         return message

@@ -13,6 +13,7 @@ from lodserve_server.settings import MIB
 _LEAST_ROOM = 128 * MIB
 _LEAST_FREE = 16 * MIB
 _TIDY_SECONDS = 5
+_FILLED_SHARE = 0.9  # Of a reservation, which is an upper bound.
 
 SHORT_OF_MEMORY = "the server is busy: uploads and calls fill its memory (--max-in-flight-size)"
 
@@ -45,7 +46,8 @@ class MemoryGauge:
         self._outside_heap = self._at_rest - (allocated_bytes() or 0)
         self._needs_blocks = False
 
-    def note_large_message(self) -> None:
+    def note_large_message(self, size: int) -> None:
+        self.working.note_upload(size)
         self._needs_blocks = True
 
     async def keep_tidy(self) -> None:
@@ -82,18 +84,27 @@ class MemoryGauge:
 
     def _pressure(self, used: int) -> Pressure:
         is_nearly_full = self.working.is_nearly_full(used)
+        if (excess := self._past_half(used)) > 0:
+            # Counted messages and a load explain growth that is no reason to cut streams off.
+            is_explained = self._is_loading or excess <= self.working.messages()
+            if is_nearly_full or not is_explained:
+                return Pressure.CRITICAL
+        if self._reserved:
+            # gRPC will need twice the size of the uploads again, beside what has been reserved.
+            counted = self._at_rest + self.working.messages() + _FILLED_SHARE * self._reserved
+            if self.working.is_nearly_full(used + 2 * max(int(used - counted), 0)):
+                return Pressure.SEVERE
         used -= self._reserved
-        if used - self._without_streams > self._free(self._without_streams) / 2:
-            # A load may grow by more than it has reserved, which is no reason to cut streams off.
-            return Pressure.CRITICAL if is_nearly_full or not self._is_loading else Pressure.HIGH
-        if is_nearly_full and self._reserved:
-            return Pressure.SEVERE
         growth = used - self._at_rest
         # For a moment, gRPC holds a message that has arrived three times over.
         most = min(1.5 * self._room, self._free(self._at_rest) / 3)
         if growth <= most / 1.5:
             return Pressure.NONE
         return Pressure.HIGH if growth <= most else Pressure.SEVERE
+
+    def _past_half(self, used: int) -> float:
+        """By how much unreserved growth exceeds half of what was free without streams."""
+        return used - self._reserved - self._without_streams - self._free(self._without_streams) / 2
 
     def _free(self, used: int) -> int:
         return max(self._limit - used, _LEAST_FREE)
@@ -105,9 +116,9 @@ class MemoryGauge:
             # Reserved memory may be mapped at any moment, on top of the heap's freed blocks.
             release_free_memory()
             return self._resident()
-        if not (pressure := self._pressure(resident)):
+        if not self._pressure(resident):
             return resident
-        if pressure < Pressure.CRITICAL and (allocated := allocated_bytes()) is not None:
+        if self._past_half(resident) <= 0 and (allocated := allocated_bytes()) is not None:
             return min(resident, allocated + self._outside_heap)
         release_free_memory()
         return self._resident()

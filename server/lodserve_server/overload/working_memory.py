@@ -7,6 +7,7 @@ no call holds working memory or a worker while it waits, and calls cannot deadlo
 
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Protocol
 
 from lodserve_proto.errors import OverloadedError
@@ -18,6 +19,9 @@ from lodserve_server.settings import MIB
 
 # This much of the memory is never given out. It is for uploads, the code and estimates' errors.
 _HEADROOM_SHARE, _MOST_HEADROOM = 1 / 8, 256 * MIB
+# Room is kept for two more uploads like a recent one. gRPC holds each at least twice over.
+# A call that has already waited leaves room for only one, or it could never run.
+_UPLOAD_COPIES, _UPLOAD_SECONDS = 4, 60
 _LEAST_ROOM = 32 * MIB
 _WORKERS_SHARE, _MOST_WORKER_BYTES = 1 / 4, 64 * MIB
 
@@ -62,7 +66,8 @@ class Grant(Reservation):
         return max(max(self.share, plenty) - self.held, 0)
 
     def resize(self, size: int, what: str) -> None:
-        if size > self.held and size > self.share:
+        # What a promised grant has held before is still kept for it.
+        if size > self.held and size > self.share and size > min(self.promised, self.peak):
             self.budget.extend(self, size, what)
         self.held = size
         if size > self.peak:
@@ -88,6 +93,7 @@ class WorkingMemory:
         # The gate sets this once calls can come.
         self.message_bytes: Callable[[], int] | None = None
         self.at_rest = self.room = self.share = 0
+        self._upload_bytes, self._upload_until = 0, 0.0
         self._elsewhere = 0  # What other processes take of the limit.
         self._last_elsewhere = self.limit
         self._unexplained = 0  # What this process holds beyond its size at rest and all counts.
@@ -99,6 +105,11 @@ class WorkingMemory:
 
     def messages(self) -> int:
         return self.message_bytes() if self.message_bytes else 0
+
+    def note_upload(self, size: int) -> None:
+        now = monotonic()
+        if size >= self._upload_bytes or now > self._upload_until:
+            self._upload_bytes, self._upload_until = size, now + _UPLOAD_SECONDS
 
     def is_loading(self) -> bool:
         with self.lock:
@@ -158,7 +169,7 @@ class WorkingMemory:
             # Whoever waits goes first, unless there is room for both.
             if not (grant.promised or grant.is_load):
                 others += max(self.awaited - self.share, 0) + self._awaited_by_loads()
-            if size - grant.share + others <= self._free():
+            if size - grant.share + others <= self._free(is_last_try=bool(grant.promised)):
                 grant.held = size
             elif grant.promised and not others:
                 held = byte_size(self.messages() + self._unexplained)
@@ -185,9 +196,13 @@ class WorkingMemory:
         """No worker needs its share before calls can come."""
         return self.room - (self.share * self.workers.size if self.message_bytes else 0)
 
-    def _free(self) -> int:
+    def _free(self, *, is_last_try: bool = False) -> int:
         counted = max(self.messages() - self.headroom // 4, 0)
-        return self._beside_shares() - counted - self._unexplained
+        free = self._beside_shares()
+        if monotonic() < self._upload_until:
+            copies = _UPLOAD_COPIES // 2 if is_last_try else _UPLOAD_COPIES
+            free -= min(max(copies * self._upload_bytes - self.headroom // 2, 0), free // 2)
+        return free - counted - self._unexplained
 
     def _awaited_by_loads(self) -> int:
         return sum(max(each.awaited - max(each.held, each.share), 0) for each in self.grants)
