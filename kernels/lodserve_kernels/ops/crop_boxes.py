@@ -25,6 +25,7 @@ from lodserve_proto.tensor import Tensor
             "`[K, 4]` or `[K, 6]`, whose last four columns are `x1, y1, x2, y2` in pixels.",
             rank=(2, 2),
             steers=True,
+            usual_levels=1,
         ),
     ],
     outputs=[

@@ -20,6 +20,7 @@ _TOKENS = ("int64", "int32")
             "`[T, 1]` or `[T]` with a LoD, or else `[B, L]`.",
             _TOKENS,
             rank=(1, 2),
+            usual_levels=1,
         ),
         Slot(
             "InputLength",

@@ -18,7 +18,7 @@ _MOST_ROWS = 2**62
 
 @operator(
     inputs=[
-        Slot("X", "`[T, ...]`: the items to repeat.", ANY_DTYPE, rank=(1, 8)),
+        Slot("X", "`[T, ...]`: the items to repeat.", ANY_DTYPE, rank=(1, 8), usual_levels=1),
         Slot("Y", "Only its LoD is read.", ANY_DTYPE, rank=(1, 8), lod_levels=(1, 8)),
     ],
     outputs=[Slot("Out", "The copies, in the dtype of `X`.", ANY_DTYPE, rank=(1, 8))],

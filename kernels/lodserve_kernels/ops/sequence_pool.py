@@ -18,7 +18,14 @@ _FLOAT32_MAX = 3.4028235677e38  # Anything larger rounds to infinity.
 
 @operator(
     inputs=[
-        Slot("X", "`[T, ...]`: the sequences.", rank=(1, 8), lod_levels=(1, 8), unrounded=True)
+        Slot(
+            "X",
+            "`[T, ...]`: the sequences.",
+            rank=(1, 8),
+            lod_levels=(1, 8),
+            unrounded=True,
+            usual_levels=2,
+        )
     ],
     outputs=[
         Slot("Out", "`[B, ...]`: a row for each sequence.", rank=(1, 8), lod_levels=(0, 7)),

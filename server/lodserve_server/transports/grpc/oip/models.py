@@ -87,7 +87,8 @@ def _tensor_specs(slots: Mapping[str, Slot], *, are_inputs: bool) -> Iterator[_T
         shape = slot.shape or (-1,) * (slot.rank[0] or min(slot.rank[1], 1))
         yield _TensorSpec(slot.name, DATATYPES[dtype], shape, slot.optional)
         least, most = slot.lod_levels
-        for level in range(most if are_inputs and most < ANY_DEPTH[1] else least):
+        listed = most if are_inputs and most < ANY_DEPTH[1] else max(least, slot.usual_levels)
+        for level in range(listed):
             optional = slot.optional or level >= least
             yield _TensorSpec(level_name(slot.name, level), "INT64", (-1,), optional)
 
