@@ -13,7 +13,7 @@ run: build ## Build and start the server; pass flags in ARGS
 
 build: $(VENV)/.built ## Compile the kernels and install into the virtual environment
 
-develop: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-lint ## Build, and install the test and lint tools
+develop: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-runtimes $(VENV)/.group-lint ## Build, and install the test and lint tools
 
 test: build $(VENV)/.group-test $(VENV)/.group-test-models ## Run the tests; pass pytest's flags in ARGS
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
@@ -58,6 +58,10 @@ check-deploy: build $(VENV)/.group-test ## Validate deploy/, and fail servers be
 .PHONY: check-models
 check-models: build $(VENV)/.group-test $(VENV)/.group-test-models ## Fetch the ready-made pipelines and check their answers
 	VENV=$(VENV) .ci/$@ $(ARGS)
+
+.PHONY: check-runtimes
+check-runtimes: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-runtimes ## Test OpenVINO, ncnn, LiteRT, providers, plug-ins and tune
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/runtimes $(ARGS)
 
 .PHONY: check-interop
 check-interop: build ## Call the server with other people's clients

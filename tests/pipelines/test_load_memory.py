@@ -15,20 +15,21 @@ MEASURE = """
 import os, re, sys
 from pathlib import Path
 from lodserve_server.machine.allocator import keep_large_blocks, release_free_memory
-from lodserve_server.runtimes.onnx_session import bytes_to_open, open_session
+from lodserve_server.runtimes.onnx_session import bytes_to_open
+from lodserve_server.runtimes.opening import open_model
 
 def status(key):
     return int(re.search(key + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 keep_large_blocks()
-open_session(Path(sys.argv[1]), (), pin=False)
+open_model(Path(sys.argv[1]))
 last_block = [bytearray(8 << 20) for _ in range(int(sys.argv[3]))][-1:]
 release_free_memory()
 path = Path(sys.argv[2])
 estimate = bytes_to_open(path)
 Path("/proc/self/clear_refs").write_text("5")
 before = status("VmRSS")
-session = open_session(path, (), pin=False)
+model = open_model(path)
 release_free_memory()
 print([estimate, status("VmHWM") - before, status("VmRSS") - before])
 """

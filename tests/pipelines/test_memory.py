@@ -18,7 +18,7 @@ from lodserve_server.overload.load_grant import LoadGrant
 from lodserve_server.overload.working_memory import Grant, MemoryTakenError, WorkingMemory
 from lodserve_server.pipelines.metered_model import MeteredModel
 from lodserve_server.pipelines.step import Run
-from lodserve_server.runtimes.onnx_runtime import OnnxModel
+from lodserve_server.runtimes.opening import open_model
 from support.memory import anonymous_resident, peak_resident
 from support.pipelines import onnx_model, write_pipeline
 from support.server import Server, wait_until
@@ -91,7 +91,7 @@ def texts(count, length):
 )
 def test_the_estimate_covers_a_run_far_larger_than_the_probes(tmp_path, model, items, length):
     (tmp_path / "model.onnx").write_bytes(model)
-    opened = OnnxModel(tmp_path / "model.onnx")
+    opened = open_model(tmp_path / "model.onnx")
     metered, run = MeteredModel(opened), Run({})
     metered.run({"x": np.ones((1, 3, 1), np.float32)}, Run({}))
     feeds = {"x": np.ones((items, length, 1), np.float32)}

@@ -12,8 +12,10 @@ from onnx import TensorProto, helper, numpy_helper
 from lodserve import Client
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.runtimes import onnx_inlining, onnx_session
+from lodserve_server.runtimes.model import ModelOptions, Uninterrupted
 from lodserve_server.runtimes.onnx_files import weight_files
-from lodserve_server.runtimes.onnx_session import import_runtime, open_session
+from lodserve_server.runtimes.onnx_session import import_runtime
+from lodserve_server.runtimes.opening import open_model
 from support.pipelines import write_pipeline
 from support.server import Server, wait_until
 
@@ -144,15 +146,15 @@ def files_in(folder):
     return [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
 
 
-def answer(session):
-    return session.run(None, {"x": X})[0][0]
+def answer(model):
+    return model.run({"x": X}, Uninterrupted())[0][0]
 
 
-def assert_independent(session, folder):
+def assert_independent(model, folder):
     assert str(folder) not in Path("/proc/self/maps").read_text()
     for file in files_in(folder):
         file.write_bytes(b"")
-    np.testing.assert_array_equal(answer(session), weights(1))
+    np.testing.assert_array_equal(answer(model), weights(1))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -160,14 +162,14 @@ def test_a_session_outlives_its_files(layout, tmp_path):
     path = layout(tmp_path, weights(1))
     named = {file.resolve() for file in [path, *weight_files(path)]}
     assert named == set(files_in(tmp_path))
-    assert_independent(open_session(path, (), pin=False), tmp_path)
+    assert_independent(open_model(path), tmp_path)
 
 
 @pytest.mark.parametrize("limit", [0, 2 * X.nbytes])
 def test_weights_beyond_protobufs_limit_load_too(limit, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_inlining, "_MOST_INLINED_BYTES", limit)
     path = subfolders_and_offsets(tmp_path, weights(1))
-    assert_independent(open_session(path, (), pin=False), tmp_path)
+    assert_independent(open_model(path), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +192,7 @@ def test_a_bad_reference_is_refused_by_name(entries, problem, tmp_path):
     for entry in tensor.external_data:
         entry.value = entries.get(entry.key, entry.value)
     with pytest.raises(InvalidArgumentError, match=problem):
-        open_session(save(tmp_path / "m", [add("x", "w", "y")], [tensor]), (), pin=False)
+        open_model(save(tmp_path / "m", [add("x", "w", "y")], [tensor]))
 
 
 def test_text_that_looks_like_a_reference_names_no_file(tmp_path):
@@ -233,7 +235,7 @@ def test_a_copy_during_the_load_is_refused(name, kept, tmp_path, monkeypatch):
 
     monkeypatch.setattr(onnx_session, "open_inlined", copy_and_open)
     with pytest.raises(InvalidArgumentError, match=f"{name} changed while it was being read"):
-        open_session(path, (), pin=False)
+        open_model(path)
 
 
 def test_a_server_gives_the_old_answers_until_a_copy_is_whole(tmp_path):
@@ -268,10 +270,10 @@ def test_a_large_machines_threads_stay_inside_the_plan(count, stride, tmp_path):
     # Only the first of these CPUs exists.
     cpus = [max(allowed), *range(4096, 4096 + (count - 1) * stride, stride)]
     path = inline(tmp_path, weights(1))
-    open_session(path, (), pin=False)
+    open_model(path)
     before = set(Path("/proc/self/task").iterdir())
-    session = open_session(path, cpus, pin=True)
+    model = open_model(path, ModelOptions(threads=count), cpus=cpus)
     threads = set(Path("/proc/self/task").iterdir()) - before
-    np.testing.assert_array_equal(answer(session), weights(1))
+    np.testing.assert_array_equal(answer(model), weights(1))
     assert [os.sched_getaffinity(int(t.name)) for t in threads] == [{cpus[0]}] * (count - 1)
     assert os.sched_getaffinity(0) == allowed

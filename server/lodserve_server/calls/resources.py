@@ -8,4 +8,5 @@ from lodserve_server.settings import Settings
 def resources_for(settings: Settings, plan: CorePlan) -> Resources:
     fastest = min(core.core_class for core in plan.cores)
     cpus = tuple(core.cpu for core in plan.cores if core.core_class == fastest)
-    return Resources(cpus, not settings.no_pin, settings.limits, settings.max_image_pixels)
+    pin, workers = not settings.no_pin, len(plan.cores)
+    return Resources(cpus, pin, settings.limits, settings.max_image_pixels, workers)

@@ -8,8 +8,7 @@ from lodserve_proto.dtypes import NUMPY_DTYPES
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.pipelines.probes.common import varied
 from lodserve_server.pipelines.step import Run
-from lodserve_server.runtimes.model import ModelPort
-from lodserve_server.runtimes.onnx_runtime import OnnxModel
+from lodserve_server.runtimes.model import Model, ModelPort
 
 _OPEN_SIZE = 224
 
@@ -22,7 +21,7 @@ class Classifier:
     labels: str  # The file's name in the pipeline's folder.
 
 
-def as_classifier(model: OnnxModel, labels: str) -> Classifier:
+def as_classifier(model: Model, labels: str) -> Classifier:
     """Runs the model once. The error says why it is not plainly a classifier."""
     scores = [port for port in model.outputs if port.dtype.startswith("float")]
     if len(scores) != 1:

@@ -32,18 +32,19 @@ def init(model: Path, folder: Path | None, raw: bool, labels: Path | None) -> No
     from lodserve_server.cli.classifier import as_classifier
     from lodserve_server.cli.starter import Starter
     from lodserve_server.pipelines.loading import FILE_NAME
-    from lodserve_server.runtimes.onnx_files import weight_files
-    from lodserve_server.runtimes.onnx_runtime import OnnxModel
+    from lodserve_server.runtimes.opening import open_model
 
     folder = folder or Path(model.stem)
     whole, path = Path(abspath(folder)), folder / FILE_NAME  # noqa: PTH100
     if lexists(path):
         raise InvalidArgumentError(f"{path} already exists; choose another folder")
-    opened = OnnxModel(model)
+    opened = open_model(model)
     file = _name_in(folder, model, "model.ort" if model.suffix.lower() == ".ort" else "model.onnx")
-    files = {folder / source.relative_to(model.parent): source for source in weight_files(model)}
-    remarks = [f"Note: {each}." for each in opened.conversions]
-    remarks += [f"Warning: {each}." for each in opened.omissions]
+    files = {
+        folder / source.relative_to(model.parent): source for source in opened.weight_files(model)
+    }
+    remarks = [f"Note: {each}." for each in opened.notes]
+    remarks += [f"Warning: {each}." for each in opened.warnings]
     classifier = None
     if labels:
         labels_file = _name_in(folder, labels, f"labels{labels.suffix}")

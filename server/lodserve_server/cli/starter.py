@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from lodserve_server.cli.classifier import Classifier
 from lodserve_server.pipelines.loading import FORMAT, is_input_name
-from lodserve_server.runtimes.model import ModelPort
-from lodserve_server.runtimes.onnx_runtime import OnnxModel
+from lodserve_server.runtimes.model import Model, ModelPort
 
 # These sizes are tried in turn for a model's open dimensions. Many models fail unless such a
 # dimension is large, or a multiple of their stride.
@@ -41,7 +40,7 @@ _GREY_MEAN = "mean = [0.0]\nstd = [1.0]\n"
 
 @dataclass
 class Starter:
-    model: OnnxModel
+    model: Model
     file: str
     raw: bool
     classifier: Classifier | None

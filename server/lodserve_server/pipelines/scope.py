@@ -24,6 +24,7 @@ class Resources:
     pin: bool
     limits: Limits
     max_image_pixels: int
+    workers: int = 1
 
 
 @dataclass(frozen=True)

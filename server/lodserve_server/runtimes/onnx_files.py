@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from lodserve_proto.errors import InvalidArgumentError
+from lodserve_server.runtimes.model import unusable
 
 # These are the fields of onnx.proto that lead to tensors, by message type and field number.
 _NESTED = {
@@ -119,10 +120,6 @@ def read_outline(path: Path) -> Message:
         raise unusable(path, error.strerror) from None
     except (ValueError, RecursionError):
         raise unusable(path, "it is cut short, or is not in the ONNX format") from None
-
-
-def unusable(path: Path, reason: str | None) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{path.name} is not a usable model: {reason}")
 
 
 class _Reader:

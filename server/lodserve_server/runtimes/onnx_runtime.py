@@ -1,7 +1,7 @@
 """Runs ONNX models with ONNX Runtime."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ from lodserve_kernels._native import stop_if_cancelled
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.runtimes.arena import bytes_of_run
-from lodserve_server.runtimes.model import Interruptible, ModelPort
+from lodserve_server.runtimes.model import Interruptible, Model, ModelOptions, ModelPort
+from lodserve_server.runtimes.onnx_files import weight_files
 from lodserve_server.runtimes.onnx_outputs import DTYPES, converted_outputs
-from lodserve_server.runtimes.onnx_session import import_runtime, open_session
+from lodserve_server.runtimes.onnx_session import bytes_to_open, import_runtime, open_session
 
 # ONNX Runtime has no exception type for a failed allocation, so we match the message.
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory")
@@ -26,33 +27,39 @@ _SOURCE = re.compile(
 _MAX_REASON = 400
 
 
-class OnnxModel:
-    """An ONNX Runtime session.
+class OnnxModel(Model):
+    """An ONNX Runtime session."""
 
-    A run uses one thread for each of `cpus`, counting the calling thread. If `cpus` is empty, it
-    uses only the calling thread.
-    """
+    suffixes = (".onnx", ".ort")
 
-    def __init__(self, path: Path, cpus: Sequence[int] = (), *, pin: bool = False) -> None:
+    @classmethod
+    def weight_files(cls, path: Path) -> list[Path]:
+        return weight_files(path)
+
+    @classmethod
+    def bytes_to_open(cls, path: Path, options: ModelOptions) -> int:
+        return bytes_to_open(path)
+
+    def __init__(self, path: Path, options: ModelOptions) -> None:
         self._runtime = import_runtime()
-        self._session = open_session(path, cpus, pin=pin)
+        self._session = open_session(path, options)
         self.inputs = [_port(node) for node in self._session.get_inputs()]
         nodes = self._session.get_outputs()
-        self.outputs = [_port(node) for node in nodes if node.type in DTYPES]
-        self._fetched = [port.name for port in self.outputs]
+        tensors = [_port(node) for node in nodes if node.type in DTYPES]
+        self._fetched = [port.name for port in tensors]
         others = {node: converted_outputs(node, path) for node in nodes if node.type not in DTYPES}
-        self._converted = [each for tensors in others.values() for each in tensors]
-        self._fetched += [node.name for node, tensors in others.items() if tensors]
-        self._tensor_count = len(self.outputs)
+        self._converted = [each for made in others.values() for each in made]
+        self._fetched += [node.name for node, made in others.items() if made]
+        self._tensor_count = len(tensors)
         # These come last, since a step's name alone stands for the first output that is a tensor.
-        self.outputs += [each.port for each in self._converted]
-        self.conversions = [each.description for each in self._converted]
-        self.omissions = [
+        self.outputs = tensors + [each.port for each in self._converted]
+        self.notes = [each.description for each in self._converted]
+        self.warnings = [
             f"the output {node.name} is a {node.type}, which cannot be served"
-            for node, tensors in others.items()
-            if not tensors
+            for node, made in others.items()
+            if not made
         ]
-        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        self.metadata = self._session.get_modelmeta().custom_metadata_map
 
     def run(self, feeds: Mapping[str, Array], run: Interruptible) -> list[Array]:
         options = self._run_options()

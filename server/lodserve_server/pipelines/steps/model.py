@@ -1,4 +1,4 @@
-"""A step that is an ONNX model."""
+"""A step that is a model."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.wording import shown, unknown_name
 from lodserve_server.pipelines.feeders import Feeder, RowFeeder
 from lodserve_server.pipelines.metered_model import MeteredModel
+from lodserve_server.pipelines.model_options import RUNTIME_KEYS, read_options
 from lodserve_server.pipelines.probes.common import Verdict
 from lodserve_server.pipelines.probes.rows import RowProbe
 from lodserve_server.pipelines.probes.sequences import SequenceProbe
@@ -17,8 +18,8 @@ from lodserve_server.pipelines.scope import Scope
 from lodserve_server.pipelines.sequence_feeder import Padding, SequenceFeeder
 from lodserve_server.pipelines.step import Run, Trace, single
 from lodserve_server.pipelines.table import Table, inside
-from lodserve_server.runtimes.onnx_runtime import OnnxModel
-from lodserve_server.runtimes.onnx_session import bytes_to_open
+from lodserve_server.runtimes.model import Model
+from lodserve_server.runtimes.opening import open_model
 
 # Each of these keys names an input of the model that the step fills in itself.
 _MADE_INPUTS = ["mask", "positions", "lengths"]
@@ -28,16 +29,12 @@ _KEYS = ["model", "input", "inputs", "max_batch", "split", "sequence_outputs", "
 
 class ModelStep:
     def __init__(self, table: Table, scope: Scope) -> None:
-        table.allow(_KEYS + _SEQUENCE_KEYS)
-        resources = scope.resources
-        cpus = resources.fast_cpus if scope.latency else ()
-        path = scope.file(table.require("model", str))
-        scope.memory.take(bytes_to_open(path), f"loading {path.name}")
-        opened = OnnxModel(path, cpus, pin=resources.pin)
+        table.allow(_KEYS + RUNTIME_KEYS + _SEQUENCE_KEYS)
+        opened = _open(table, scope)
         model = MeteredModel(opened)
         self._findings = scope.findings
         self._verdict = Verdict()
-        self._remarks = Verdict(opened.conversions, opened.omissions)
+        self._remarks = Verdict(list(opened.notes), list(opened.warnings))
         self._ports = {port.name: port for port in model.inputs}
         axis = table.integer("sequence_axis", 0, least=0)
         if not axis and (given := [key for key in _SEQUENCE_KEYS if key in table.values]):
@@ -55,7 +52,7 @@ class ModelStep:
         shape = self._ports[name].shape
         fixed_batch = max(shape[0], 0) if shape else 0
         max_batch = fixed_batch or table.integer("max_batch", 32, least=1)
-        common = model, self._ports, fixed_batch, max_batch, resources.limits
+        common = model, self._ports, fixed_batch, max_batch, scope.resources.limits
         self._longest = scope.tokens[key].max_length if key in scope.tokens else None
         self._feeder: Feeder = RowFeeder(*common)
         if axis:
@@ -162,6 +159,18 @@ class ModelStep:
                 self._findings.warn(f"step {name}: {warning}")
             for problem in verdict.broken_rules:
                 self._findings.broken_rule(f"step {name}: {problem}")
+
+
+def _open(table: Table, scope: Scope) -> Model:
+    resources, path = scope.resources, scope.file(table.require("model", str))
+    threads = max(len(resources.fast_cpus), 1) if scope.latency else 1
+    return open_model(
+        path,
+        read_options(table, threads, 1 if scope.latency else resources.workers),
+        table.find("runtime", str),
+        cpus=resources.fast_cpus if resources.pin else (),
+        reserve=lambda size: scope.memory.take(size, f"loading {path.name}"),
+    )
 
 
 def _listed_outputs(table: Table, names: list[str]) -> list[int] | None:

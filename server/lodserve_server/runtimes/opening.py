@@ -1,0 +1,97 @@
+"""Loads a model on any runtime: within the core plan, from one version of its files."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+
+from lodserve_proto.errors import InvalidArgumentError, LodserveError
+from lodserve_proto.wording import shown
+from lodserve_server.machine.allocator import mapping_large_blocks
+from lodserve_server.runtimes.model import Model, ModelOptions, unusable
+from lodserve_server.runtimes.registry import BUILT_IN, default_runtime, runtime_named
+
+_OPTIONAL_KEYS = ("providers", "shapes", "outputs")
+
+
+def open_model(
+    path: Path,
+    options: ModelOptions | None = None,
+    runtime: str | None = None,
+    *,
+    cpus: Sequence[int] = (),
+    reserve: Callable[[int], None] = lambda size: None,
+) -> Model:
+    """The runtime's threads may use `cpus`, if any are given. `reserve` may refuse the memory."""
+    options, name = options or ModelOptions(), runtime or default_runtime(path)
+    model_class = runtime_named(name)
+    _check_request(name, model_class, path, options)
+    try:
+        with _unchanged(path, [path]), _unchanged(path, model_class.weight_files(path)):
+            reserve(model_class.bytes_to_open(path, options))
+            # The heap reuses few of the blocks that a load frees, which would double the peak.
+            with mapping_large_blocks(), _confined_to(cpus) if cpus else nullcontext():
+                return model_class(path, options)
+    except (LodserveError, MemoryError):
+        raise
+    except Exception as error:
+        raise unusable(path, f"{name} says: {error}") from error
+
+
+def _check_request(name: str, runtime: type[Model], path: Path, options: ModelOptions) -> None:
+    usual = default_runtime(path)
+    if name != usual and path.suffix.lower() not in runtime.suffixes:
+        raise InvalidArgumentError(
+            f"the runtime {name} reads {', '.join(runtime.suffixes)} files, not {path.name}"
+            + f", which is for {usual}" * (path.suffix.lower() in _suffixes_of(usual))
+        )
+    if options.precision not in runtime.precisions:
+        raise InvalidArgumentError(
+            f"precision = {shown(options.precision)}, but {name} computes in "
+            + " or ".join(runtime.precisions)
+            + "; int8 needs a quantised file, which `lodserve tune` makes"
+            * (options.precision.endswith("int8"))
+        )
+    for key in _OPTIONAL_KEYS:
+        if getattr(options, key) and key not in runtime.keys:
+            raise InvalidArgumentError(f"the runtime {name} does not take the key {key}")
+
+
+def _suffixes_of(name: str) -> tuple[str, ...]:
+    return BUILT_IN[name].suffixes if name in BUILT_IN else runtime_named(name).suffixes
+
+
+@contextmanager
+def _unchanged(model: Path, files: list[Path]) -> Iterator[None]:
+    """Refuses a load that may have read parts of two versions, whatever else came of it."""
+    before = {file: _version(file) for file in files}
+    try:
+        yield
+    finally:
+        for file, version in before.items():
+            if _version(file) != version:
+                raise unusable(model, f"{file.name} changed while it was being read") from None
+
+
+def _version(file: Path) -> tuple[int, ...] | None:
+    with suppress(OSError):
+        stat = file.stat()
+        return stat.st_ino, stat.st_size, stat.st_ctime_ns
+    return None
+
+
+@contextmanager
+def _confined_to(cpus: Sequence[int]) -> Iterator[None]:
+    """Threads that start in this block inherit `cpus`, and each may use them all.
+
+    ONNX Runtime's own setting for this is a string too short for the cores of a large machine.
+    """
+    before = os.sched_getaffinity(0)
+    # As with the workers, a system that forbids pinning leaves the threads unpinned.
+    with suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setaffinity(0, before)
