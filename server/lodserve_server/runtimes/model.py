@@ -22,6 +22,8 @@ class ModelPort:
     name: str
     dtype: str
     shape: tuple[int, ...]
+    # A quantised port stands for the real values in this range, and saturates outside it.
+    value_range: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)

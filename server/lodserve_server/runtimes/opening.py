@@ -30,7 +30,7 @@ def open_model(
         with _unchanged(path, [path]), _unchanged(path, model_class.weight_files(path)):
             reserve(model_class.bytes_to_open(path, options))
             # The heap reuses few of the blocks that a load frees, which would double the peak.
-            with mapping_large_blocks(), _confined_to(cpus) if cpus else nullcontext():
+            with mapping_large_blocks(), confined_to(cpus) if cpus else nullcontext():
                 return model_class(path, options)
     except (LodserveError, MemoryError):
         raise
@@ -81,7 +81,7 @@ def _version(file: Path) -> tuple[int, ...] | None:
 
 
 @contextmanager
-def _confined_to(cpus: Sequence[int]) -> Iterator[None]:
+def confined_to(cpus: Sequence[int]) -> Iterator[None]:
     """Threads that start in this block inherit `cpus`, and each may use them all.
 
     ONNX Runtime's own setting for this is a string too short for the cores of a large machine.
