@@ -22,14 +22,22 @@ from lodserve_server.runtimes.instances import Instances
 from lodserve_server.runtimes.model import Interruptible, Model, ModelOptions, ModelPort, unusable
 from lodserve_server.runtimes.opening import confined_to
 from lodserve_server.runtimes.ports import check_feeds, check_names, fits
+from lodserve_server.runtimes.trial_load import try_load
 from lodserve_server.settings import MIB
 
-_LIBRARY_BYTES, _INTERPRETER_BYTES = 16 * MIB, 2 * MIB
+_LIBRARY_BYTES = 40 * MIB  # For its import here, and for the process that tries the load.
+_INTERPRETER_BYTES = 2 * MIB
 # Each interpreter packs the weights anew, after widening those in float16.
 _COPIES_IN_INTERPRETER = 5
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|[Oo]ut of memory|[Ff]ailed to allocate")
 _SOURCE = re.compile(r"\S+\.(?:cc|h):\d+ ")
 _MAX_REASON = 400
+_TRIAL = """
+from ai_edge_litert.interpreter import Interpreter
+interpreter = Interpreter(model_content=sys.stdin.buffer.read())
+interpreter.get_input_details(), interpreter.get_output_details()
+interpreter.allocate_tensors()
+"""
 _quiet_lock = threading.Lock()
 
 
@@ -79,7 +87,7 @@ class LiteRtModel(Model):
     def bytes_to_open(cls, path: Path, options: ModelOptions) -> int:
         size = path.stat().st_size
         each = _INTERPRETER_BYTES + _COPIES_IN_INTERPRETER * size
-        return _LIBRARY_BYTES + size + options.concurrency * each
+        return _LIBRARY_BYTES + 2 * size + options.concurrency * each
 
     def __init__(self, path: Path, options: ModelOptions) -> None:
         self._library = import_extra("ai_edge_litert.interpreter", "litert")
@@ -88,6 +96,7 @@ class LiteRtModel(Model):
         self._content = path.read_bytes()
         if self._content[4:8] != b"TFL3":
             raise unusable(path, "it is not in the .tflite format")
+        try_load(path, "LiteRT", _TRIAL, self._content)
         try:
             with _quiet():
                 self._load(options)

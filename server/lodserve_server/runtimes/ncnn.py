@@ -3,11 +3,8 @@
 import json
 import os
 import platform
-import signal
-import subprocess
-import sys
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +26,11 @@ from lodserve_server.runtimes.model import (
     Uninterrupted,
     unusable,
 )
-from lodserve_server.runtimes.ncnn_checks import unmet_need
+from lodserve_server.runtimes.ncnn_checks import damage, unmet_need
 from lodserve_server.runtimes.ncnn_graph import Graph, Layer, Shape
 from lodserve_server.runtimes.opening import confined_to
 from lodserve_server.runtimes.ports import check_feeds, check_names
+from lodserve_server.runtimes.trial_load import try_load
 from lodserve_server.settings import MIB
 
 _LIBRARY_BYTES = 24 * MIB  # For its import here, and for the process that tries the load.
@@ -248,23 +246,14 @@ def _settings(ncnn: Any, options: ModelOptions) -> dict[str, int]:
 
 
 def _load(ncnn: Any, path: Path, graph: Graph, options: ModelOptions) -> Any:
-    """A child process loads the files first, since ncnn crashes on many a damaged one."""
     weights, settings = path.with_suffix(".bin"), _settings(ncnn, options)
     for layer in graph.layers:
+        if problem := damage(layer):
+            raise unusable(path, f"its {layer.kind} layer {layer.name} {problem}")
         if ncnn.layer_to_index(layer.kind) < 0:
             raise unusable(path, f"ncnn has no layer of the type {layer.kind}")
-    request = json.dumps([sys.path, graph.text, str(weights), settings])
-    command = [sys.executable, "-I", "-S", ncnn_loading.__file__]
-    # A system that cannot start the child, such as an emulator, still loads sound files.
-    with suppress(OSError):
-        child = subprocess.run(
-            command, input=request, capture_output=True, text=True, errors="replace", check=False
-        )
-        if child.returncode == -signal.SIGKILL:
-            raise MemoryError(f"loading {path.name} was killed")
-        if child.stdout or child.returncode < 0:
-            said = [f"ncnn says: {line}" for line in child.stderr.splitlines()[:1]]
-            raise unusable(path, "; ".join([child.stdout or "it crashes ncnn", *said]))
+    script = f"import runpy; runpy.run_path({ncnn_loading.__file__!r}, run_name='__main__')"
+    try_load(path, "ncnn", script, json.dumps([graph.text, str(weights), settings]).encode())
     try:
         return ncnn_loading.load(ncnn, graph.text, weights, settings)
     except ValueError as error:

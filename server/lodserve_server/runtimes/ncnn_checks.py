@@ -10,6 +10,21 @@ from lodserve_server.runtimes.ncnn_graph import KERNEL_KEYS, Layer, Shape
 
 _SAME_PADDINGS = (-233, -234)
 _UNSET = -233
+_SEVERAL_OUTPUTS = ("Slice", "RNN", "GRU", "LSTM", "MultiHeadAttention")
+
+
+def damage(layer: Layer) -> str | None:
+    """Says what is wrong with a layer that ncnn would load, but could run on no input."""
+    reads, makes = len(layer.inputs), len(layer.outputs)
+    if layer.kind == "Slice":
+        parts = len(layer.params[2]) + 1 if layer.params.get(2) else len(layer.params.get(0, []))
+        if parts < makes:
+            return f"has {makes} outputs, but {parts} slices"
+    least = {"Input": 0, "MemoryData": 0, "Eltwise": 2, "MatMul": 2, "BinaryOp": 2 - layer.get(1)}
+    is_single = layer.kind == "Input" or layer.kind in _CHECKS.keys() - _SEVERAL_OUTPUTS
+    if reads < least.get(layer.kind, 1) or (makes > 1 and is_single):
+        return f"cannot have {reads} inputs and {makes} outputs"
+    return None
 
 
 def unmet_need(layer: Layer, shapes: list[Shape]) -> str | None:

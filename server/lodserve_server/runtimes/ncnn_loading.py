@@ -47,7 +47,7 @@ def load(ncnn: Any, text: str, weights: Path, options: dict[str, int]) -> Any:
 
 
 if __name__ == "__main__":
-    sys.path[:], text, weights, options = json.load(sys.stdin)
+    text, weights, options = json.load(sys.stdin)
     try:
         load(importlib.import_module("ncnn"), text, Path(weights), options)
     except ValueError as error:
