@@ -50,11 +50,14 @@ _TOML_HINTS = {
 
 
 def load_pipeline(
-    folder: Path, resources: Resources, memory: Reservation | None = None
+    folder: Path, resources: Resources, memory: Reservation | None = None, text: str | None = None
 ) -> Pipeline:
-    """Reads and checks a pipeline, and opens its models. `dry_run` is what first runs it."""
+    """Reads and checks a pipeline, and opens its models. `dry_run` is what first runs it.
+
+    `text` stands in for the content of the folder's pipeline.toml.
+    """
     with inside(f"{folder.name}/{FILE_NAME}"):
-        document = _read_document(folder / FILE_NAME)
+        document = read_document(text or read_text(folder / FILE_NAME))
         latency = document.choice("threads", "throughput", "latency") == "latency"
         findings = Findings(document.require("format", int))
         scope = Scope(folder, resources, findings, memory or Reservation(), latency=latency)
@@ -92,8 +95,7 @@ def load_pipeline(
         )
 
 
-def _read_document(path: Path) -> Table:
-    text = read_text(path)
+def read_document(text: str) -> Table:
     try:
         document = Table(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:

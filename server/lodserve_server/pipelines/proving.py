@@ -16,10 +16,11 @@ def load_and_prove(
     resources: Resources,
     memory: Reservation | None = None,
     observe: Observer | None = None,
+    text: str | None = None,
 ) -> Pipeline:
     """Loads a folder, makes its dry run, and fills in its footprint."""
     memory, before = memory or Reservation(), settled_bytes()
-    pipeline = load_pipeline(folder, resources, memory)
+    pipeline = load_pipeline(folder, resources, memory, text)
     resident = max(settled_bytes() - before, 0)
     with inside(f"{folder.name}/{FILE_NAME}"):
         resident = memory.keep(resident, pipeline)

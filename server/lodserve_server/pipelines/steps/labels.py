@@ -31,7 +31,7 @@ class LabelsStep:
         self._use(_labels_of(self._file, None))
         self._is_examined = False
         self._column = table.integer("column", 0, least=0) if "column" in table.values else None
-        self._join = table.get("join", False)
+        self.joins = table.get("join", False)
         self._limits = scope.resources.limits
         self._slots = scope.slots
         self.reads = {"input": scope.key(table.require("input", str), "input")}
@@ -49,7 +49,7 @@ class LabelsStep:
                 f"the labels would take {byte_size(size)}, past {self._limits.output_limit()}"
             )
         labels = self._labels[classes.reshape(-1)].reshape(classes.shape)
-        if not self._join:
+        if not self.joins:
             return {"Out": trusted_tensor(labels, tensor.lod)}
         if not tensor.lod:
             raise InvalidArgumentError("input has no LoD, so it has no sequences to join")

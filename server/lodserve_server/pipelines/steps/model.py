@@ -66,6 +66,10 @@ class ModelStep:
         }
 
     @property
+    def feeder(self) -> Feeder:
+        return self._feeder
+
+    @property
     def mixes_items(self) -> bool:
         return self._verdict.mixes_items
 

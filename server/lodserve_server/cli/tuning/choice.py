@@ -1,0 +1,34 @@
+"""Picks the winner from the finalists' times, which were taken in turns."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from lodserve_server.cli.tuning.candidates import Candidate
+
+_MOST_FINALISTS = 4
+# First times are taken at different moments, so a busy box can distort them by this much.
+_FINALIST_RATIO = 1.6
+# A smaller gain is not worth a change, and leaves the incumbent within 5% of the best.
+_CLEAR_RATIO = 0.955
+_SHARE_OF_ROUNDS = 0.75
+
+
+def finalists(candidates: Sequence[Candidate], incumbents: Sequence[Candidate]) -> list[Candidate]:
+    passing = sorted((each for each in candidates if each.passes), key=lambda each: each.seconds)
+    near = [each for each in passing if each.seconds <= _FINALIST_RATIO * passing[0].seconds]
+    return [*incumbents, *[each for each in near if each not in incumbents][:_MOST_FINALISTS]]
+
+
+def winner(timed: Sequence[Candidate], incumbents: Sequence[Candidate]) -> Candidate:
+    """`incumbents` begins with the setting that stays unless another is clearly faster."""
+    kept = incumbents[0]
+    for other in incumbents[1:]:
+        kept = other if _is_clearly_faster(other, kept) else kept
+    clear = [each for each in timed if all(_is_clearly_faster(each, one) for one in incumbents)]
+    return min(clear, key=lambda each: each.seconds, default=kept)
+
+
+def _is_clearly_faster(one: Candidate, other: Candidate) -> bool:
+    ratios = [own / theirs for own, theirs in zip(one.rounds, other.rounds, strict=True)]
+    wins = sum(ratio < 1 for ratio in ratios)
+    return median(ratios) <= _CLEAR_RATIO and wins >= _SHARE_OF_ROUNDS * len(ratios)

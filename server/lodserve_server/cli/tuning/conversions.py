@@ -1,0 +1,156 @@
+"""Makes other files of an ONNX model. Everything here runs in a child process."""
+
+import os
+import pickle
+import platform
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_server.cli.tuning.child import ending
+from lodserve_server.machine.kernel_files import read_text
+from lodserve_server.runtimes.extras import import_extra
+from lodserve_server.runtimes.onnx_session import import_runtime
+
+MENDED, STATIC, DYNAMIC, NCNN = "mended", "int8", "dynamic-int8", "ncnn"
+
+_PRODUCTS = ("MatMul", "Gemm")
+_WEIGHTED = ("Conv", "ConvTranspose", *_PRODUCTS)
+_QUANTISED = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "MatMulNBits"}
+_PER_CHANNEL_OPSET = 13
+_UNLISTED_WEIGHTS_IR = 4
+
+
+def suitable(path: Path) -> list[str]:
+    """The conversions that may speed this model up."""
+    graph = import_extra("onnx", "tune").load(path, load_external_data=False).graph
+    count = Counter(node.op_type for node in graph.node)
+    found = [MENDED] * bool(_listed_weights(graph))
+    if _QUANTISED & count.keys():
+        return found
+    products = sum(count[kind] for kind in _PRODUCTS)
+    # A transformer's activations have outliers, which a range fixed in advance serves poorly.
+    has_attention = count["Softmax"] and products > 2
+    if count["Conv"] or (products and not has_attention):
+        found.append(STATIC)
+    if has_attention or count["LSTM"] or (products and not count["Conv"]):
+        found.append(DYNAMIC)
+    return [*found, NCNN]
+
+
+def find_pnnx() -> str | None:
+    """The script that pnnx's package installs imports torch, but the program inside it does not."""
+    folders = [str(Path(entry) / "pnnx") for entry in sys.path if entry]
+    return shutil.which("pnnx", path=os.pathsep.join(folders)) or shutil.which("pnnx")
+
+
+def convert(
+    kind: str, source: Path, folder: Path, feeds: Path, shapes: Mapping[str, Sequence[int]]
+) -> list[Path]:
+    """Returns the new files, the model first. `feeds` holds the model's inputs for calibration."""
+    os.chdir(folder)  # The converters leave files in the working directory.
+    model, result = _mended(source), folder / f"{kind}.onnx"
+    if kind == NCNN:
+        return _to_ncnn(model, folder, shapes)
+    if kind == MENDED:
+        import_extra("onnx", "tune").save(model, result)
+    else:
+        _quantise(model, result, feeds if kind == STATIC else None)
+    return [result]
+
+
+def _listed_weights(graph: Any) -> list[Any]:
+    weights = {tensor.name for tensor in graph.initializer}
+    return [port for port in graph.input if port.name in weights]
+
+
+def _mended(source: Path) -> Any:
+    model = import_extra("onnx", "tune").load(source)
+    for port in _listed_weights(model.graph):
+        model.graph.input.remove(port)
+    model.ir_version = max(model.ir_version, _UNLISTED_WEIGHTS_IR)
+    return model
+
+
+def _quantise(model: Any, result: Path, feeds: Path | None) -> None:
+    import_runtime()
+    onnx, tools = import_extra("onnx", "tune"), import_extra("onnxruntime.quantization", "tune")
+    opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    if opset < _PER_CHANNEL_OPSET:
+        model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
+    plain, folded = result.with_name("plain.onnx"), result.with_name("folded.onnx")
+    onnx.save(model, plain)
+    _fold(plain, folded)
+    common = {"per_channel": True, "reduce_range": _saturates()}
+    if feeds is None:
+        kinds = [*_PRODUCTS, "LSTM"]
+        tools.quantize_dynamic(folded, result, op_types_to_quantize=kinds, **common)
+        return
+    model = onnx.load(folded)
+    for number, node in enumerate(model.graph.node):
+        node.name = f"{node.op_type}_{number}"  # Nodes are excluded by name, which may be missing.
+    onnx.save(model, folded)
+    batches = iter(pickle.loads(feeds.read_bytes()))
+    is_arm = platform.machine() == "aarch64"
+    tools.quantize_static(
+        folded,
+        result,
+        SimpleNamespace(get_next=lambda: next(batches, None)),
+        quant_format=tools.QuantFormat.QDQ,
+        activation_type=tools.QuantType.QInt8 if is_arm else tools.QuantType.QUInt8,
+        nodes_to_exclude=_after_last_weights(model.graph),
+        **common,
+    )
+
+
+def _fold(source: Path, result: Path) -> None:
+    """Folds constants and batch normalisation into the weights, using only standard operators."""
+    runtime = import_runtime()
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(result)
+    runtime.InferenceSession(str(source), options, providers=["CPUExecutionProvider"])
+
+
+def _saturates() -> bool:
+    """Without VNNI, x86 adds 8-bit products in 16 bits, so the weights must keep to 7."""
+    return platform.machine() == "x86_64" and "vnni" not in read_text(Path("/proc/cpuinfo"))
+
+
+def _after_last_weights(graph: Any) -> list[str]:
+    """These nodes cost little, and often join scores and coordinates, which need other scales."""
+    feeds_weights, tail = set[str](), []
+    for node in reversed(graph.node):
+        if node.op_type in _WEIGHTED or feeds_weights.intersection(node.output):
+            feeds_weights.update(node.input)
+        else:
+            tail.append(node.name)
+    return tail
+
+
+def _to_ncnn(model: Any, folder: Path, shapes: Mapping[str, Sequence[int]]) -> list[Path]:
+    import_extra("onnx", "tune").save(model, folder / "source.onnx")
+    inputs, outputs = ([p.name for p in ports] for ports in (model.graph.input, model.graph.output))
+    sizes = ",".join(str(list(shapes[name])).replace(" ", "") for name in inputs)
+    command = [find_pnnx() or "pnnx", "source.onnx", f"inputshape={sizes}", "fp16=0"]
+    command += [f"ncnnparam={NCNN}.param", f"ncnnbin={NCNN}.bin"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    param = folder / f"{NCNN}.param"
+    if done.returncode or not param.exists():
+        last = done.stderr.strip().splitlines()[-1:]
+        raise InvalidArgumentError(": ".join([f"pnnx {ending(done.returncode)}", *last]))
+    # pnnx numbers the inputs and outputs, but the pipeline refers to them by name.
+    names = {f"in{number}": name for number, name in enumerate(inputs)}
+    names |= {f"out{number}": name for number, name in enumerate(outputs)}
+    lines = [line.split() for line in param.read_text().splitlines()]
+    for words in lines[2:]:
+        end = 4 + int(words[2]) + int(words[3])
+        words[4:end] = [names.get(blob, f"blob/{blob}") for blob in words[4:end]]
+    param.write_text("".join(" ".join(words) + "\n" for words in lines), "utf-8")
+    return [param, param.with_suffix(".bin")]
