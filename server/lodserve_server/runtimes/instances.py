@@ -1,7 +1,7 @@
 """Shares a runtime's objects that can serve only one run at a time."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
@@ -29,6 +29,21 @@ class Instances(Generic[_Instance]):
         try:
             yield instance
         finally:
+            self._give_back(instance)
+
+    def for_each_idle(self, action: Callable[[_Instance], object]) -> None:
+        """Borrows one at a time, so that the others stay free for calls."""
+        for instance in list(self._free):
             with self._returned:
-                self._free.append(instance)
-                self._returned.notify()
+                if instance not in self._free:
+                    continue
+                self._free.remove(instance)
+            try:
+                action(instance)
+            finally:
+                self._give_back(instance)
+
+    def _give_back(self, instance: _Instance) -> None:
+        with self._returned:
+            self._free.append(instance)
+            self._returned.notify()

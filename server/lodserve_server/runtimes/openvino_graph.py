@@ -1,86 +1,48 @@
-"""Reads a model's files as an OpenVINO graph, and names its ports."""
+"""Reads a model's files as an OpenVINO graph, and cuts, reshapes and describes that."""
 
-import os
 import re
-import sys
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from lodserve_kernels.registry import OPERATORS
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import unknown_name
-from lodserve_server.runtimes import onnx_files
-from lodserve_server.runtimes.extras import import_extra
 from lodserve_server.runtimes.model import unusable
+from lodserve_server.runtimes.openvino_files import check_files
+from lodserve_server.runtimes.openvino_library import import_openvino, library, reason_of
 
-_WEIGHTS = {".xml": ".bin", ".pdmodel": ".pdiparams"}
-# OpenVINO has no exception type for a failed allocation, so we match the message.
-_OUT_OF_MEMORY = re.compile(r"bad_alloc|Failed to allocate|Cannot allocate|out of memory", re.I)
-_SOURCE = re.compile(
-    r"(?:Exception from|Check '.*' (?:failed )?at) \S+:\d+:?|FrontEnd API failed with \w+:?|/\S+/"
+_UNKNOWN_OPERATOR = re.compile(
+    r"No (?:creator|translator) found for (\S+) node|No conversion rule found for operations: (.+)"
 )
-_UNKNOWN_OPERATOR = re.compile(r"No (?:creator|translator) found for (\S+) node")
 _RESULT_SUFFIX = re.compile(r"/(?:sink_port_\d+|Result)$")
-_MAX_REASON = 400
-
-
-def import_openvino() -> Any:
-    # Importing OpenVINO reports to Google Analytics, unless it cannot import this package.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    return import_extra("openvino", "openvino")
-
-
-@cache
-def core() -> Any:
-    made = import_openvino().Core()
-    # A write to a mapped weight file would change the answers, and a truncation raise SIGBUS.
-    made.set_property({"ENABLE_MMAP": False})
-    return made
-
-
-def weight_files(path: Path) -> list[Path]:
-    if (suffix := path.suffix.lower()) in _WEIGHTS:
-        return [path.with_suffix(_WEIGHTS[suffix])]
-    return onnx_files.weight_files(path) if suffix == ".onnx" else []
+# OpenVINO names an unnamed port after a count of all the nodes that its process has made.
+_GENERATED = re.compile(r"(?:Result|Parameter)_\d+")
 
 
 def read_graph(path: Path) -> Any:
     """Returns an `openvino.Model` that no longer needs the files."""
-    reader = core()
-    for file in (path, *weight_files(path)):
-        if not os.access(file, os.R_OK):
-            which = "it" if file == path else f"its weight file {file.name!r}"
-            raise unusable(path, f"{which} {'may not be read' if file.exists() else 'is missing'}")
+    core = library().core
+    check_files(path)
     try:
-        return reader.read_model(path)
+        return core.read_model(path)
     except RuntimeError as error:
-        raise load_error(path, error) from None
+        raise unusable(path, _why_unreadable(path, error)) from None
 
 
-def load_error(path: Path, error: Exception) -> Exception:
-    if is_out_of_memory(error):
-        return MemoryError(reason_of(error))
+def _why_unreadable(path: Path, error: Exception) -> str:
+    if "Unable to read the model" in str(error):
+        return "OpenVINO does not know its format"
     if not (unknown := _UNKNOWN_OPERATOR.search(str(error))):
-        return unusable(path, reason_of(error))
-    name = unknown[1]
-    if path.suffix.lower() == ".tflite":
-        route = 'run it with runtime = "litert"'
+        return reason_of(error)
+    name = unknown[1] or unknown[2]
+    if other := {".tflite": "litert", ".onnx": "onnxruntime"}.get(path.suffix.lower()):
+        route = f'run it with runtime = "{other}"'
     elif name in OPERATORS:
         route = f'export the network without it, and add a step with op = "{name}"'
     else:
-        route = "export the network without it"
-    return unusable(path, f"OpenVINO cannot run its operator {name}: {route}")
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return bool(_OUT_OF_MEMORY.search(str(error)))
-
-
-def reason_of(error: Exception) -> str:
-    """OpenVINO's message on one line, without the places in its source."""
-    return " ".join(_SOURCE.sub("", str(error)).split())[:_MAX_REASON] or "a check of it failed"
+        route = "export the network without it, and do its work in a Python step"
+    return f"OpenVINO cannot run its operator {name}: {route}"
 
 
 def cut(graph: Any, names: Sequence[str]) -> Any:
@@ -125,6 +87,17 @@ def port_names(ports: Sequence[Any], kind: str) -> list[str]:
     names: list[str] = []
     for index, port in enumerate(ports):
         own = _RESULT_SUFFIX.sub("", port.node.friendly_name)
-        choices = [*sorted(port.names, key=lambda name: (name != own, name)), f"{kind}_{index}"]
+        given = (name for name in port.names if not _GENERATED.fullmatch(name))
+        choices = [*sorted(given, key=lambda name: (name != own, name)), f"{kind}_{index}"]
         names.append(next(name for name in choices if name not in names))
     return names
+
+
+def metadata_of(graph: Any) -> dict[str, str]:
+    """An ONNX file's properties are under `framework`, and an IR's usually under `model_info`."""
+    found: dict[str, str] = {}
+    for section in ("framework", "model_info"):
+        held = graph.has_rt_info(section) and graph.get_rt_info(section).value
+        if isinstance(held, dict):
+            found |= {key: str(value) for key, value in held.items() if not isinstance(value, dict)}
+    return found
