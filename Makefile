@@ -61,7 +61,7 @@ check-models: build $(VENV)/.group-test $(VENV)/.group-test-models ## Fetch the 
 
 .PHONY: check-runtimes
 check-runtimes: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-runtimes ## Test OpenVINO, ncnn, LiteRT, providers, plug-ins and tune
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/runtimes $(ARGS)
+	VENV=$(VENV) .ci/$@ $(ARGS)
 
 .PHONY: check-interop
 check-interop: build ## Call the server with other people's clients

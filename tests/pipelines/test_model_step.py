@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lodserve import InvalidArgumentError, Tensor
+from lodserve_server.cli.check import examine
 from lodserve_server.pipelines.metered_model import MeteredModel
 from support.golden import assert_same
 from support.pipelines import RESOURCES, load, onnx_model, scaling_model, write_pipeline
@@ -146,3 +147,16 @@ def test_a_run_is_cut_to_what_fits_in_memory(tmp_path, shapes, monkeypatch):
     assert rows({"X": np.ones((4, 2))})["Out"].data.tolist() == [[2, 2]] * 4
     sequences({"X": Tensor.from_lengths(np.ones((7, 2)), [3, 1, 1, 1, 1])})
     assert shapes == [((3, 2), 3), ((1, 2), 1), ((1, 3, 2), 1), ((3, 1, 2), 3), ((1, 1, 2), 1)]
+
+
+def test_weights_that_are_listed_as_inputs_get_a_warning(tmp_path):
+    port = ("float32", ["N", 2])
+    inputs = {"x": port, "k": ("float32", [])}
+    model = onnx_model([("Mul", ["x", "k"], "y", {})], inputs, {"y": port}, k=np.float32(2))
+    text = """
+        inputs.X = { type = "float32", shape = [-1, 2] }
+        steps.model = { model = "model.onnx", input = "X" }
+        outputs.Out = "model"
+    """
+    report = examine(write_pipeline(tmp_path, text, model_onnx=model))
+    assert "model.onnx lists 1 of its weights as inputs" in report["warnings"][0]

@@ -8,6 +8,7 @@ import click
 from lodserve_kernels import isa
 from lodserve_server.cli.checkup.advice import advise
 from lodserve_server.cli.checkup.box import Box, Cpu, read_box
+from lodserve_server.cli.checkup.runtimes import Runtime, read_runtimes
 from lodserve_server.cli.checkup.self_test import self_test
 from lodserve_server.cli.connection import json_option
 from lodserve_server.cli.terminal import print_json, print_lines, print_table
@@ -33,8 +34,12 @@ def doctor(cores: str, as_json: bool) -> None:
     plan = plan_cores(cores)
     box = read_box(plan)
     advice = advise(box, plan)
+    runtimes = read_runtimes()
     if not as_json:
-        _print_box(box, plan)  # This comes first, as a broken kernel may crash the self-test.
+        # These come first, as a broken kernel may crash the self-test.
+        _print_box(box, plan)
+        print_lines([""])
+        print_table(["Runtime", "Reads", "State"], map(_runtime_row, runtimes))
     tested = self_test()
     if as_json:
         cpus = [core.cpu for core in plan.cores]
@@ -42,6 +47,7 @@ def doctor(cores: str, as_json: bool) -> None:
             {
                 "box": asdict(box),
                 "plan": {"choice": plan.choice, "cpus": cpus, "reason": plan.reason},
+                "runtimes": [asdict(runtime) for runtime in runtimes],
                 "self_test": {"passed": not tested.failures, **asdict(tested)},
                 "advice": advice,
             }
@@ -87,6 +93,11 @@ def _row(cpu: Cpu, has_worker: bool) -> list[object]:
     use = "worker" if has_worker else "spare" if cpu.allowed else "not allowed"
     readings = (cpu.capacity, cpu.mhz, cpu.max_mhz, cpu.governor)
     return [cpu.cpu, cpu.core_class, *(value or "-" for value in readings), use]
+
+
+def _runtime_row(runtime: Runtime) -> list[object]:
+    state = runtime.problem or ", ".join([str(runtime.version), *runtime.providers])
+    return [runtime.name, " ".join(runtime.suffixes), state]
 
 
 def _bullet(text: str) -> list[str]:

@@ -13,17 +13,19 @@ from lodserve_server.runtimes.arena import bytes_of_run
 from lodserve_server.runtimes.model import Interruptible, Model, ModelOptions, ModelPort
 from lodserve_server.runtimes.onnx_files import weight_files
 from lodserve_server.runtimes.onnx_outputs import DTYPES, converted_outputs
-from lodserve_server.runtimes.onnx_session import bytes_to_open, import_runtime, open_session
+from lodserve_server.runtimes.onnx_providers import describe_shares
+from lodserve_server.runtimes.onnx_session import (
+    bytes_to_open,
+    import_runtime,
+    open_session,
+    without_source,
+)
 
 # ONNX Runtime has no exception type for a failed allocation, so we match the message.
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory")
 # ONNX Runtime raises these, from a module that is not public, when a node refuses its input.
 _REFUSALS = ("InvalidArgument", "Fail", "RuntimeException")
 _NODE = re.compile(r"while running (\S+) node")
-# A message may give a place in the runtime's source, with the function and the failed condition.
-_SOURCE = re.compile(
-    r"\S+\.(?:cc|cpp|h|hpp):\d+ (?:.* was false\. ?|.*\)(?: const)?(?: \[.*?\])? (?=[A-Z])|\S+ )?"
-)
 _MAX_REASON = 400
 
 
@@ -31,6 +33,7 @@ class OnnxModel(Model):
     """An ONNX Runtime session."""
 
     suffixes = (".onnx", ".ort")
+    keys = ("providers",)
 
     @classmethod
     def weight_files(cls, path: Path) -> list[Path]:
@@ -53,8 +56,14 @@ class OnnxModel(Model):
         self._tensor_count = len(tensors)
         # These come last, since a step's name alone stands for the first output that is a tensor.
         self.outputs = tensors + [each.port for each in self._converted]
-        self.notes = [each.description for each in self._converted]
-        self.warnings = [
+        notes, warnings = describe_shares(self._session, options)
+        self.notes = notes + [each.description for each in self._converted]
+        if weights := self._session.get_overridable_initializers():
+            warnings.append(
+                f"{path.name} lists {len(weights)} of its weights as inputs, which can make it "
+                "three times as slow; `lodserve tune` mends that"
+            )
+        self.warnings = warnings + [
             f"the output {node.name} is a {node.type}, which cannot be served"
             for node, made in others.items()
             if not made
@@ -101,7 +110,7 @@ class OnnxModel(Model):
 def _refusal(message: str) -> str:
     node = _NODE.search(message)
     reason = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
-    reason = _SOURCE.sub("", " ".join(reason.rpartition("Status Message: ")[2].split()))
+    reason = without_source(reason.rpartition("Status Message: ")[2])
     place = f"the model's {node[1]} node" if node else "the model"
     return f"{place} refuses this input: {reason[:_MAX_REASON] or 'a check of it failed'}"
 

@@ -7,16 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from lodserve_proto.errors import LodserveError
+from lodserve_proto.errors import InvalidArgumentError, LodserveError
 from lodserve_server.machine.allocator import heap_room
 from lodserve_server.runtimes.extras import import_extra
 from lodserve_server.runtimes.model import ModelOptions, unusable
 from lodserve_server.runtimes.onnx_files import BITS, StoredTensor, read_outline
 from lodserve_server.runtimes.onnx_inlining import open_inlined, too_large_to_inline
 from lodserve_server.runtimes.onnx_load_memory import peak_of_load
+from lodserve_server.runtimes.onnx_providers import check_started, chosen_providers
 
 _FATAL_ONLY = 4
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+/")
+
+# A message may give a place in the runtime's source, with the function and the failed condition.
+_SOURCE = re.compile(
+    r"\S+\.(?:cc|cpp|h|hpp):\d+ (?:.* was false\. ?|.*\)(?: const)?(?: \[.*?\])? (?=[A-Z])|\S+ )?"
+)
+
+
+def without_source(message: str) -> str:
+    return _SOURCE.sub("", " ".join(message.split()))
 
 
 def import_runtime() -> Any:
@@ -46,18 +56,26 @@ def open_session(path: Path, wanted: ModelOptions) -> Any:
     options.intra_op_num_threads = wanted.threads
     # The session's threads may spin between the nodes of a run, but must sleep between runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if wanted.providers:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    providers = chosen_providers(runtime, wanted)
     try:
-        session = _load(path, options)
+        session = _load(path, options, providers)
     except LodserveError:
         raise
     except Exception as error:
         reason = re.sub(r"/proc/self/fd/\d+", lambda _: path.name, str(error))
-        raise unusable(path, _NOISE.sub("", reason)) from None
+        reason = without_source(_NOISE.sub("", reason))
+        if wanted.providers:
+            names = ", ".join(wanted.providers)
+            raise InvalidArgumentError(f"{path.name} does not load on {names}: {reason}") from None
+        raise unusable(path, reason) from None
+    check_started(session, wanted)
     session.disable_fallback()
     return session
 
 
-def _load(path: Path, options: Any) -> Any:
+def _load(path: Path, options: Any, providers: list[tuple[str, dict[str, str]]]) -> Any:
     runtime = import_runtime()
     outline = read_outline(path)
     is_ort = outline.kind == "ort model"
@@ -69,7 +87,7 @@ def _load(path: Path, options: Any) -> Any:
             options.add_external_initializers([tensor.name for tensor in separate], values)
         # Under this name, ONNX Runtime can find no file beside the model to map.
         return runtime.InferenceSession(
-            f"/proc/self/fd/{fd}", options, providers=["CPUExecutionProvider"]
+            f"/proc/self/fd/{fd}", options, providers=providers, enable_fallback=False
         )
 
 
