@@ -96,6 +96,20 @@ def test_the_memory_of_a_large_run_is_measured_and_comes_back(adder):
     assert 2.5 * x.nbytes < model.measure({"a": x, "b": x}) < 6 * x.nbytes
 
 
+def test_a_failed_allocation_is_a_memory_error(adder):
+    code = """
+import pathlib, resource, sys, numpy as np
+from lodserve_server.runtimes.model import Uninterrupted
+from lodserve_server.runtimes.opening import open_model
+model, x = open_model(pathlib.Path(sys.argv[1])), np.zeros((1 << 24, 4), np.float32)
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size + x.nbytes // 2,) * 2)
+model.run({"a": x, "b": x}, Uninterrupted())
+"""
+    child = subprocess.run([sys.executable, "-c", code, adder], capture_output=True, check=False)
+    assert child.stderr.splitlines()[-1].startswith(b"MemoryError: LiteRT")
+
+
 def test_an_unknown_operator_is_named(tmp_path):
     tensors = [tensor(name, "float32", [-1]) for name in "xy"]
     with pytest.raises(InvalidArgumentError, match=r"not a usable model.*Frobnicate"):

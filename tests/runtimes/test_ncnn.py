@@ -83,7 +83,7 @@ def test_a_known_input_shape_gives_the_output_shape(load, stated, shapes):
 
 
 def test_an_unknown_input_shape_asks_for_the_key(load):
-    with pytest.raises(InvalidArgumentError, match='shapes = { "x"'):
+    with pytest.raises(InvalidArgumentError, match=r'shapes = \{ "x"'):
         load("Input x 0 1 x", "ReLU r 1 1 x y")
 
 
@@ -101,6 +101,12 @@ def test_outputs_are_in_order_and_may_be_any_blobs(load):
     assert [each.tolist() for each in run(picked, x)] == [[[0, 4]], [[-2, 4]], [[-1, 2]]]
     with pytest.raises(InvalidArgumentError, match="iner"):
         load(*layers, outputs=("iner",))
+
+
+def test_ultralytics_metadata_reads_as_in_its_onnx_files(load, tmp_path):
+    (tmp_path / "metadata.yaml").write_text("task: detect\nimgsz: [64, 64]\nnames: {0: cat}\n")
+    model = load("Input x 0 1 x", CONVOLUTION, weights=WEIGHT_BYTES)
+    assert model.metadata == {"task": "detect", "imgsz": "[64, 64]", "names": "{0: 'cat'}"}
 
 
 def test_an_embedding_takes_ids_of_its_vocabulary(load):
@@ -159,6 +165,16 @@ def test_an_unfit_input_is_refused(convolution, shape, reason):
         ("Slice l 1 2 x y y2 -23300=2,4,-233", b"", [(5, 2)], [(3, 2)]),
         ("PReLU l 1 1 x y 0=4", bytes(16), [(4, 2)], [(8, 2)]),
         ("Crop l 1 1 x y -23309=1,4 -23310=1,99 -23311=1,1", b"", [(2, 5)], [(2, 3)]),
+        ("Pooling l 1 1 x y 1=3 2=2", b"", [(5, 4, 8)], [(5, 2, 8)]),
+        ("Crop l 2 1 x z y 0=1 1=1", b"", [(2, 4, 4), (2, 3, 3)], [(2, 4, 4), (2, 3, 4)]),
+        ("CopyTo l 2 1 x z y 0=2", b"", [(2, 4), (2, 2)], [(2, 4), (2, 3)]),
+        ("GridSample l 2 1 x z y", b"", [(2, 4, 4), (3, 3, 2)], [(2, 4, 4), (3, 3, 1)]),
+        (
+            "SDPA l 3 1 x z w y",
+            b"",
+            [(2, 3, 4), (2, 5, 4), (2, 5, 6)],
+            [(2, 3, 4), (2, 5, 4), (2, 4, 6)],
+        ),
         ("Concat l 2 1 x z y", b"", [(4, 2), (1, 2)], [(4, 2), (4, 3)]),
         ("Eltwise l 2 1 x z y 0=1", b"", [(4, 2), (4, 2)], [(4, 2), (4, 1)]),
         ("BinaryOp l 2 1 x z y", b"", [(4, 2), (4, 1)], [(4, 2), (4, 3)]),
@@ -167,7 +183,7 @@ def test_an_unfit_input_is_refused(convolution, shape, reason):
     ids=lambda value: value.split()[0] if isinstance(value, str) else "",
 )
 def test_each_layer_checks_its_inputs(load, layer, weights, fit, unfit):
-    shapes = {name: (1, *[-1] * len(shape)) for name, shape in zip("xz", fit, strict=False)}
+    shapes = {name: (1, *[-1] * len(shape)) for name, shape in zip("xzw", fit, strict=False)}
     inputs = [f"Input {name} 0 1 {name}" for name in shapes]
     model = load(*inputs, layer, weights=weights, shapes=shapes)
     for _ in range(2):

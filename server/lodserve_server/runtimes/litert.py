@@ -1,6 +1,7 @@
 """Runs .tflite models with LiteRT."""
 
 import ctypes
+import errno
 import functools
 import math
 import os
@@ -29,7 +30,6 @@ _LIBRARY_BYTES = 40 * MIB  # For its import here, and for the process that tries
 _INTERPRETER_BYTES = 2 * MIB
 # Each interpreter packs the weights anew, after widening those in float16.
 _COPIES_IN_INTERPRETER = 5
-_OUT_OF_MEMORY = re.compile(r"bad_alloc|[Oo]ut of memory|[Ff]ailed to allocate")
 _SOURCE = re.compile(r"\S+\.(?:cc|h):\d+ ")
 _MAX_REASON = 400
 _TRIAL = """
@@ -38,6 +38,9 @@ interpreter = Interpreter(model_content=sys.stdin.buffer.read())
 interpreter.get_input_details(), interpreter.get_output_details()
 interpreter.allocate_tensors()
 """
+_errno_place = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int))(
+    ("__errno_location", ctypes.CDLL(None))
+)
 _quiet_lock = threading.Lock()
 
 
@@ -97,6 +100,7 @@ class LiteRtModel(Model):
         if self._content[4:8] != b"TFL3":
             raise unusable(path, "it is not in the .tflite format")
         try_load(path, "LiteRT", _TRIAL, self._content)
+        _errno_place()[0] = 0
         try:
             with _quiet():
                 self._load(options)
@@ -162,6 +166,7 @@ class LiteRtModel(Model):
     def _invoke(self, runner: _Runner, feeds: Mapping[str, Array]) -> list[Array]:
         check_feeds(self.inputs, feeds)
         shapes = [feeds[port.name].shape for port in self.inputs]
+        _errno_place()[0] = 0
         try:
             if not runner.interpreter:
                 self._renew(runner)
@@ -235,9 +240,9 @@ def _tensor(name: str, detail: Mapping[str, Any], wanted: tuple[int, ...] | None
 
 
 def _reason(error: Exception) -> str:
-    """Raises MemoryError if that is the reason."""
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-        raise MemoryError(str(error)) from None
+    """Raises MemoryError if that is the reason, which only C's `errno` tells."""
+    if isinstance(error, MemoryError) or _errno_place()[0] == errno.ENOMEM:
+        raise MemoryError("LiteRT has no memory for the model's tensors") from None
     return _SOURCE.sub("", " ".join(str(error).split()))[:_MAX_REASON] or "a check of it failed"
 
 

@@ -56,7 +56,7 @@ class NcnnModel(Model):
         weights = path.with_suffix(".bin")
         if path.is_file() and not weights.is_file():
             raise unusable(path, f"its weight file {weights.name!r} is missing")
-        return [weights]
+        return [weights, *_metadata_files(path)]
 
     @classmethod
     def bytes_to_open(cls, path: Path, options: ModelOptions) -> int:
@@ -91,6 +91,9 @@ class NcnnModel(Model):
             if layer.kind == "Embed"
         }
         self.inputs = [self._port(graph, name, options) for name in graph.inputs if name in needed]
+        for file in _metadata_files(path):
+            entries = import_extra("yaml", "ncnn").safe_load(file.read_text())
+            self.metadata = {str(key): str(value) for key, value in entries.items()}
         self._net = _load(self._ncnn, path, graph, options)
         # The network's own pools cannot be emptied.
         self._pool = self._ncnn.PoolAllocator()
@@ -190,6 +193,12 @@ class NcnnModel(Model):
 
     def release_memory(self, feeds: Mapping[str, Array]) -> None:
         self._pool.clear()
+
+
+def _metadata_files(path: Path) -> list[Path]:
+    """Ultralytics writes here what its ONNX files hold as metadata, such as the classes' names."""
+    file = path.with_name("metadata.yaml")
+    return [file] if path.name == "model.ncnn.param" and file.is_file() else []
 
 
 def _shape(blob: Any) -> Shape:

@@ -10,7 +10,7 @@ from lodserve_server.runtimes.ncnn_graph import KERNEL_KEYS, Layer, Shape
 
 _SAME_PADDINGS = (-233, -234)
 _UNSET = -233
-_SEVERAL_OUTPUTS = ("Slice", "RNN", "GRU", "LSTM", "MultiHeadAttention")
+_SEVERAL_OUTPUTS = ("Slice", "SDPA", "RNN", "GRU", "LSTM", "MultiHeadAttention")
 
 
 def damage(layer: Layer) -> str | None:
@@ -44,18 +44,16 @@ def _window(sizes: Shape, extents: Shape, paddings: Shape, strides: Shape) -> st
 
 
 def _convolution(layer: Layer, shapes: list[Shape]) -> str | None:
-    keys, shape = KERNEL_KEYS[layer.kind], shapes[0]
+    keys, shape = KERNEL_KEYS.get(layer.kind, KERNEL_KEYS["Convolution"]), shapes[0]
     kernel = layer.per_axis(keys, 0)
     dilations, strides = (layer.per_axis(tuple(key + n for key in keys), 1) for n in (1, 2))
     if len(shapes) > 1:  # The weights are an input too.
         kernel = shapes[1][-len(keys) :]
     if layer.kind == "Convolution" and len(shape) == 1 and kernel == (1, 1):
         shape = (*shape, 1, 1)
-    if len(shape) == len(keys) and layer.channels() == 1:
-        shape = (1, *shape)
     if len(shape) != len(keys) + 1 or len(kernel) != len(keys):
         return f"channels and {len(keys)} more axes"
-    if len(shapes) == 1 and shape[0] != layer.channels():
+    if len(shapes) == 1 and layer.kind != "Unfold" and shape[0] != layer.channels():
         return f"{layer.channels()} channels"
     if min(dilations) < 1:
         return "a dilation above 0"
@@ -72,8 +70,6 @@ def _pooling(layer: Layer, shapes: list[Shape]) -> str | None:
     keys, shape = KERNEL_KEYS[layer.kind.replace("Pooling", "Convolution")], shapes[0]
     if layer.get(4) or layer.get(7):  # Global and adaptive pooling take any size.
         return None
-    if len(shape) == len(keys):
-        shape = (1, *shape)
     if len(shape) != len(keys) + 1:
         return f"channels and {len(keys)} more axes"
     kernel, strides = layer.per_axis(keys, 0), layer.per_axis(tuple(key + 1 for key in keys), 1)
@@ -94,8 +90,10 @@ def _gemm(layer: Layer, shapes: list[Shape]) -> str | None:
     given = iter(shapes)
     inner = set()
     for is_constant, axis in ((layer.get(4), layer.get(2) - 1), (layer.get(5), -layer.get(3))):
-        shape = (layer.get(9),) if is_constant else next(given, (0,))
-        inner.add(shape[-1] if axis else shape[0] if is_constant or len(shape) > 1 else 1)
+        shape = (layer.get(9),) * 2 if is_constant else next(given, ())
+        if len(shape) not in (2, 3):
+            return "matrices"
+        inner.add(shape[axis])
     return None if len(inner) == 1 else f"one inner size, not {min(inner)} and {max(inner)}"
 
 
@@ -127,7 +125,7 @@ def _has_axis(axis: int, shape: Shape) -> bool:
     return -len(shape) <= axis < len(shape)
 
 
-def _softmax(layer: Layer, shapes: list[Shape]) -> str | None:
+def _along_axis(layer: Layer, shapes: list[Shape]) -> str | None:
     return None if _has_axis(layer.get(0), shapes[0]) else f"an axis {layer.get(0)}"
 
 
@@ -204,10 +202,70 @@ def _attention(layer: Layer, shapes: list[Shape]) -> str | None:
 
 
 def _padding(layer: Layer, shapes: list[Shape]) -> str | None:
+    if layer.get(6) not in (0, shapes[0][0]):
+        return f"{layer.get(6)} channels"
     if layer.get(4) != 2:  # Only reflection reads further than the edge.
         return None
     least = max(layer.get(0), layer.get(1)) + 1, max(layer.get(2), layer.get(3)) + 1
     return _window((1, *shapes[0])[-2:], least, (0, 0), (1, 1))
+
+
+def _offsets(layer: Layer, rank: int, depth_key: int) -> list[int]:
+    return [layer.get(key) for key in ((2, depth_key, 1, 0) if rank == 4 else (2, 1, 0)[-rank:])]
+
+
+def _crop(layer: Layer, shapes: list[Shape]) -> str | None:
+    shape, starts = shapes[0], layer.params.get(9)
+    if 19 in layer.params or layer.get(0) == _UNSET:  # An expression or an input gives the range.
+        return None
+    if starts:
+        axes = layer.params.get(11) or range(len(starts))
+        for axis, start, end in zip(map(int, axes), starts, layer.params.get(10, []), strict=False):
+            size = shape[axis] if _has_axis(axis, shape) else 0
+            first = 0 if start == _UNSET else int(start)
+            if first < -size or not range(size)[first : None if end in (0, _UNSET) else int(end)]:
+                return f"values from {first} on in axis {axis}"
+        return None
+    # A second input has the shape of the result, whose channels may stay as they are.
+    kept = shapes[1] if len(shapes) > 1 else ()
+    kept = (1,) * (len(shape) - len(kept)) + kept
+    ends = [sum(pair) for pair in zip(_offsets(layer, len(shape), 13), kept, strict=False)]
+    fits = len(kept) == len(shape) and all(a <= b for a, b in zip(ends, shape, strict=True))
+    return None if fits else f"a size of at least {ends}"
+
+
+def _copy_to(layer: Layer, shapes: list[Shape]) -> str | None:
+    whole, part = shapes[0], shapes[-1]
+    offsets = _offsets(layer, len(whole), 13)
+    if starts := layer.params.get(9):
+        axes = [int(axis) % len(whole) for axis in layer.params.get(11) or range(len(starts))]
+        given = {a: int(s) for a, s in zip(axes, starts, strict=False) if s != _UNSET}
+        offsets = [given.get(axis, 0) % size for axis, size in enumerate(whole)]
+    sizes = zip(offsets, part, whole, strict=True)
+    fits = len(part) == len(whole) and all(at + size <= most for at, size, most in sizes)
+    return None if fits or part == whole else "a part that fits into the whole"
+
+
+def _interp(layer: Layer, shapes: list[Shape]) -> str | None:
+    resized = shapes[0][1:][-2:]
+    is_bicubic = layer.get(0) == 3
+    return "a size of at least 4" if is_bicubic and min(resized, default=4) < 4 else None
+
+
+def _grid_sample(layer: Layer, shapes: list[Shape]) -> str | None:
+    values, grid = shapes[0], shapes[-1]
+    fits = len(values) == len(grid) > 2 and grid[0 if layer.get(3) else -1] == len(values) - 1
+    return None if fits else "a grid with a coordinate for each axis"
+
+
+def _dot_product_attention(layer: Layer, shapes: list[Shape]) -> str | None:
+    if len(shapes) < 3 or any(len(shape) != 3 for shape in shapes[:3]):
+        return "queries, keys and values with heads"
+    query, key, value = shapes[:3]
+    fits = query[2] == key[2] and key[:2] == value[:2] and query[0] % key[0] == 0
+    if layer.get(5) and not layer.get(7):
+        fits = fits and shapes[-1][-2:] == (query[1], key[1])
+    return None if fits else "queries, keys, values and a mask that match"
 
 
 _Check = Callable[[Layer, list[Shape]], str | None]
@@ -226,7 +284,14 @@ _CHECKS: dict[str, _Check] = {
     "MatMul": _mat_mul,
     "BinaryOp": _binary,
     "Eltwise": _alike,
-    "Softmax": _softmax,
+    **dict.fromkeys(("Softmax", "CumulativeSum", "GLU"), _along_axis),
+    "Normalize": _per_channel(3, any_if=(1,)),
+    "Unfold": _convolution,
+    "Crop": _crop,
+    "Interp": _interp,
+    "GridSample": _grid_sample,
+    "SDPA": _dot_product_attention,
+    "CopyTo": _copy_to,
     "Concat": _concat,
     "Slice": _slice,
     "Reshape": _reshape,
