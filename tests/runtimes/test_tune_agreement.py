@@ -3,7 +3,9 @@ import pytest
 
 from lodserve_proto.tensor import Tensor
 from lodserve_server.cli.tuning.agreement import Judge
-from lodserve_server.cli.tuning.results import Result
+from lodserve_server.cli.tuning.results import Result, read_result
+from lodserve_server.pipelines.proving import load_and_prove
+from support.pipelines import RESOURCES, write_pipeline
 
 CAT, DOG = [15, 0.9, 0, 0, 100, 100], [16, 0.8, 200, 0, 300, 100]
 FAINT = [3, 0.51, 400, 0, 500, 100]
@@ -53,6 +55,12 @@ def test_outputs_with_a_row_for_each_box_are_compared_through_the_match():
     assert (swapped.output, swapped.passes) == ("Keypoints", False)
 
 
+def test_a_count_of_boxes_does_not_make_a_faint_box_decide():
+    wanted, found = boxes(CAT, FAINT), boxes(CAT)
+    wanted.outputs["RoisNum"], found.outputs["RoisNum"] = Tensor([2]), Tensor([1])
+    assert worst(wanted, found).passes
+
+
 def test_a_sample_without_a_clear_box_proves_nothing():
     results = [boxes(), boxes(FAINT), boxes(CAT)]
     assert list(map(Judge(results).finds_something, results)) == [False, False, True]
@@ -67,6 +75,30 @@ def test_the_top_class_may_change_only_in_a_near_tie(scores, passes):
         for classes in ([1, 2, 3], [2, 1, 9])
     )
     assert worst(wanted, found).passes == passes
+
+
+CLASSIFIER = """
+[inputs]
+X = { type = "float32", shape = [-1, 4] }
+[steps]
+best = { op = "top_k", X = "X", k = 3 }
+names = { labels = "labels.txt", input = "best.Indices" }
+[outputs]
+Labels = "names"
+Scores = "best.Out"
+Classes = "best.Indices"
+"""
+
+
+def test_a_classifier_may_reorder_its_unlikely_classes(tmp_path):
+    folder = write_pipeline(tmp_path, CLASSIFIER, labels_txt="ant\nbee\ncat\ndog\n")
+    pipeline = load_and_prove(folder, RESOURCES)
+    wanted, reordered, wrong = (
+        read_result(pipeline, pipeline.signature.check({"X": Tensor(np.float32([row]))}, {}))
+        for row in ([0.94, 0.03, 0.02, 0.01], [0.94, 0.01, 0.02, 0.03], [0.03, 0.94, 0.02, 0.01])
+    )
+    assert worst(wanted, reordered).passes
+    assert worst(wanted, wrong)[1:3] == ("top class", pytest.approx(0.03 / 0.94, abs=1e-6))
 
 
 def test_a_scale_or_a_shift_fails_although_the_cosine_is_high():

@@ -14,6 +14,8 @@ from lodserve_server.cli.tuning.results import Result
 _Pairs = list[tuple[Array, Array]]
 # A tracker numbers its tracks by the calls that came before, which differ between candidates.
 _NOT_JUDGED = ("TrackIds",)
+# These only repeat how the boxes came out, so a box at the threshold would decide alone.
+_BOOKKEEPING = ("RoisNum", "NmsRoisNum", "Index")
 _LEAST_EMBEDDING = 16
 
 
@@ -43,7 +45,8 @@ class Judge:
             if name not in self._boxes and all(map(_shares_rows, column, columns[boxes]))
         }
         ragged = [n for n, of in self._follows.items() if _is_ragged(columns[n], columns[of])]
-        self.skipped = [name for name in columns if name in (*_NOT_JUDGED, *ragged)]
+        left_out = [*_NOT_JUDGED, *ragged, *_BOOKKEEPING * bool(self._boxes)]
+        self.skipped = [name for name in columns if name in left_out]
         self._others = [name for name in columns if name not in (*self._boxes, *self.skipped)]
         self._texts = [
             name for name in self._others if dtype_name(columns[name][0].data) == "string"

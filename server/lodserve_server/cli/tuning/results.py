@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lodserve_kernels.registry import find_operator
 from lodserve_proto.tensor import Tensor
 from lodserve_server.pipelines.pipeline import Pipeline
 from lodserve_server.pipelines.step import Run
@@ -27,7 +28,7 @@ def read_result(pipeline: Pipeline, arguments: dict[str, Any]) -> Result:
     operators = {n: step for n, step in pipeline.steps.items() if isinstance(step, OperatorStep)}
 
     def observe(name: str, outputs: Mapping[str, Any]) -> None:
-        if name in operators and operators[name].operator.signature.name == "top_k":
+        if name in operators and operators[name].operator is find_operator("top_k"):
             ranked[name] = outputs["Indices"], outputs["Out"]
 
     outputs, rankings, names = pipeline.run(Run(arguments), observe), {}, set()

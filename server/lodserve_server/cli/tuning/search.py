@@ -54,6 +54,7 @@ class Search:
         self._scratch, self._seconds = scratch, seconds
         self._settings: dict[str, Keys] = {}  # The winners so far, and defaults for later steps.
         self._timed: list[Path] = []
+        self._lacking: dict[tuple[str, str | None], str] = {}  # Precisions that a runtime refused.
         self.reference: dict[Path, Result] = {}  # For the samples that judge.
         self.calibration: list[Path] = []
         self.steps: list[StepSearch] = []
@@ -177,6 +178,10 @@ class Search:
             done += 1
 
     def _try(self, step: StepSearch, candidate: Candidate) -> None:
+        mode = candidate.keys["runtime"], candidate.keys.get("precision")
+        if mode in self._lacking:
+            candidate.error = self._lacking[mode]
+            return
         try:
             if candidate.conversion:
                 candidate.files = self._converted(step, candidate.conversion)
@@ -188,6 +193,8 @@ class Search:
         except ChildError as error:
             reason = str(error).removeprefix(f"{self._folder.path.name}/{FILE_NAME}: ")
             candidate.error = reason.removeprefix(f"step {step.name}: ")
+            if candidate.error.startswith("precision = "):
+                self._lacking[mode] = candidate.error
             return
         candidate.seconds = mean(map(min, zip(*rounds, strict=True)))
         candidate.agreements = self._judge.compare(list(self.reference.values()), results)
