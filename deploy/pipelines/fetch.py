@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 HERE = Path(__file__).parent
+LAYOUT = "picodet_lcnet_x1_0_fgd_layout_cdla_infer"
 
 # A recipe writes its pipeline's files to the empty folder that it is given.
 Recipe = Callable[[Path], None]
@@ -74,12 +75,11 @@ def embed(folder: Path) -> None:
 @recipe
 def layout(folder: Path) -> None:
     raise FetchError(
-        "its makers publish no ONNX file. Convert their weights, which needs "
-        "`pip install paddlepaddle paddle2onnx`, and pass the result as --model:\n"
+        "this command does not download its makers' Paddle model. Do that, and pass it as "
+        "--model; the server then needs the extra [openvino]:\n"
         "  curl -L https://paddleocr.bj.bcebos.com/ppstructure/models/layout/"
-        "picodet_lcnet_x1_0_fgd_layout_cdla_infer.tar | tar -x\n"
-        "  paddle2onnx --model_dir picodet_lcnet_x1_0_fgd_layout_cdla_infer "
-        "--model_filename model.pdmodel --params_filename model.pdiparams --save_file layout.onnx"
+        f"{LAYOUT}.tar | tar -x\n"
+        f"  python deploy/pipelines/fetch.py layout --into DIR --model {LAYOUT}/model.pdmodel"
     )
 
 
@@ -125,6 +125,12 @@ def rerank(folder: Path) -> None:
 def from_file(name: str, model: Path, folder: Path) -> None:
     if name not in ("detect", "layout", "ocr"):
         raise FetchError("--model is for detect, layout and ocr, which need no other download")
+    if model.suffix == ".pdmodel":
+        if name != "layout":
+            raise FetchError("only layout takes a .pdmodel; for another, see `lodserve init`")
+        for suffix in (".pdmodel", ".pdiparams"):
+            shutil.copyfile(model.with_suffix(suffix), folder / f"model{suffix}")
+        return
     shutil.copyfile(model, folder / "model.onnx")
     if name == "ocr":
         need("onnxruntime")
@@ -171,6 +177,15 @@ def write_characters(folder: Path, characters: list[str]) -> None:
     write_labels(folder, ["", *characters, " "])
 
 
+def name_the_model(staged: Path, folder: Path) -> None:
+    """A new pipeline.toml gets the model's name. One that is kept is left to its owner."""
+    (model,) = (file.name for file in staged.glob("model.*") if file.suffix != ".pdiparams")
+    if (file := staged / "pipeline.toml").exists():
+        file.write_text(file.read_text("utf-8").replace('"model.onnx"', f'"{model}"'), "utf-8")
+    elif model not in (file := folder / "pipeline.toml").read_text("utf-8"):
+        print(f'To use it, set model = "{model}" in {file}', file=sys.stderr)
+
+
 def fetch(name: str, into: Path, model: Path | None = None) -> Path:
     folder = into / name
     into.mkdir(parents=True, exist_ok=True)
@@ -186,6 +201,7 @@ def fetch(name: str, into: Path, model: Path | None = None) -> Path:
             # A pipeline.toml that is already there may have been edited.
             if file.is_file() and not any((f / file.name).exists() for f in (staged, folder)):
                 shutil.copyfile(file, staged / file.name)
+        name_the_model(staged, folder)
         if folder.exists():
             for file in list(staged.iterdir()):
                 file.replace(folder / file.name)
@@ -205,7 +221,10 @@ def main() -> None:
         help="the server's --pipelines, to make the whole pipeline there as DIR/NAME",
     )
     parser.add_argument(
-        "--model", type=Path, metavar="FILE", help="an ONNX file to use in place of a download"
+        "--model",
+        type=Path,
+        metavar="FILE",
+        help="an ONNX file, or for layout a .pdmodel, to use in place of a download",
     )
     arguments = parser.parse_args()
     try:

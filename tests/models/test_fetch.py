@@ -62,4 +62,16 @@ def test_fetching_again_replaces_the_model_and_keeps_edits(tmp_path):
 
 
 def test_a_model_that_its_makers_have_not_converted_says_how_to(fetch):
-    assert "paddle2onnx --model_dir" in fetch("layout")
+    assert "_infer/model.pdmodel" in fetch("layout")
+
+
+def test_a_paddle_model_comes_with_its_weights_and_is_named_in_the_pipeline(tmp_path, capsys):
+    script = runpy.run_path(str(FETCH))
+    for suffix in ("pdmodel", "pdiparams", "onnx"):
+        (tmp_path / f"own.{suffix}").write_text(suffix)
+    folder = script["fetch"]("layout", tmp_path, tmp_path / "own.pdmodel")
+    assert (folder / "model.pdiparams").read_text() == "pdiparams"
+    assert 'model = "model.pdmodel"' in (folder / "pipeline.toml").read_text()
+    assert not capsys.readouterr().err
+    script["fetch"]("layout", tmp_path, tmp_path / "own.onnx")
+    assert 'set model = "model.onnx"' in capsys.readouterr().err

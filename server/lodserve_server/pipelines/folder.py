@@ -16,6 +16,7 @@ from lodserve_server.pipelines.loading import FILE_NAME
 from lodserve_server.pipelines.pipeline import Pipeline
 from lodserve_server.pipelines.text_files import read_text
 from lodserve_server.pipelines.walking import walk
+from lodserve_server.runtimes.opening import weight_files
 
 # The inode, size and change time of each file, by its relative name.
 Stamps = dict[str, tuple[int, int, int]]
@@ -49,6 +50,8 @@ class PipelineFolder:
         self.warnings: list[str] = []  # About the folder as the last scan saw it.
         self._use = FileUse.of(path)
         self._named: tuple[Stamps | None, tuple[str, ...]] = (None, ())
+        self._models: dict[str, str | None] = {}  # Each has the runtime that its step names.
+        self._weights: tuple[Stamps | None, set[str]] = (None, set())
         # These hold patterns: of the files that changed during the last load, and the last two.
         self._changed_once: set[str] = set()
         self._changed_twice: set[str] = set()
@@ -67,7 +70,7 @@ class PipelineFolder:
                 written.add(pattern(name))
             return not is_output
 
-        named = self._named_files()
+        named = [*self._named_files(), *self._weight_files()]
         found = list(islice(filter(counts, walk(self.path, enters)), _MOST_FILES))
         read = (n for n in self._use.inputs() if not re.search(r"(^|/)(\.|__pycache__)", n))
         stamps = self._stamp([*found, *filter(counts, named), *read])
@@ -85,7 +88,7 @@ class PipelineFolder:
 
     def is_named(self, name: str) -> bool:
         """Whether pipeline.toml names the file, or the model whose weights it holds."""
-        return name in self._named[1] or re.sub(r"[._]data$", "", name) in self._named[1]
+        return name in self._named[1] or name in self._weights[1]
 
     def load(
         self, load: Callable[[], Pipeline], stamps: Stamps, ignored: Set[str] = frozenset()
@@ -155,18 +158,37 @@ class PipelineFolder:
     def _named_files(self) -> tuple[str, ...]:
         """The files that the steps name count even if they are hidden or outside the folder."""
         if (stamps := self._stamp([FILE_NAME])) != self._named[0]:
-            names = [FILE_NAME]
+            names, models = [FILE_NAME], {}
             # Loading reports what is wrong with the file.
             with suppress(InvalidArgumentError, ValueError, RecursionError, AttributeError):
                 steps = tomllib.loads(read_text(self.path / FILE_NAME) if stamps else "")
                 for step in steps.get("steps", {}).values():
-                    names += [
-                        os.path.normpath(step[key].replace("\\", "/").partition(":")[0])
+                    files = {
+                        key: os.path.normpath(step[key].replace("\\", "/").partition(":")[0])
                         for key in _FILE_KEYS
                         if key in step.keys()  # noqa: SIM118  A step may be no table.
-                    ]
-            self._named = (stamps, tuple(names))
+                    }
+                    names += files.values()
+                    if "model" in files:
+                        models[files["model"]] = step.get("runtime")
+            self._named, self._models = (stamps, tuple(names)), models
         return self._named[1]
+
+    def _weight_files(self) -> set[str]:
+        """A runtime may read a model to find its weights, so it is asked once for each change."""
+        models = self._models
+        if (stamps := self._stamp([FILE_NAME, *models])) != self._weights[0]:
+            names, unknown = set(), stamps.keys() & models.keys()
+            for name in list(unknown):
+                # Loading reports what is wrong with the model, or with a plug-in.
+                with suppress(Exception):
+                    for file in weight_files(model := self.path / name, models[name]):
+                        beside = Path(name).parent / file.relative_to(model.parent)
+                        names.add(os.path.normpath(beside))
+                    unknown.remove(name)
+            # A runtime may refuse a model whose weights are yet to come, so it is asked again.
+            self._weights = (None if unknown else stamps, names)
+        return self._weights[1]
 
     def _stamp(self, names: Iterable[str]) -> Stamps:
         stamps = {}

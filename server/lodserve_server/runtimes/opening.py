@@ -10,6 +10,7 @@ from lodserve_proto.wording import shown
 from lodserve_server.machine.allocator import mapping_large_blocks
 from lodserve_server.runtimes.model import Model, ModelOptions, unusable
 from lodserve_server.runtimes.registry import BUILT_IN, default_runtime, runtime_named
+from lodserve_server.runtimes.wrong_files import is_onnx, why_wrong
 
 _OPTIONAL_KEYS = ("providers", "shapes", "outputs")
 
@@ -23,23 +24,36 @@ def open_model(
     reserve: Callable[[int], None] = lambda size: None,
 ) -> Model:
     """The runtime's threads may use `cpus`, if any are given. `reserve` may refuse the memory."""
-    options, name = options or ModelOptions(), runtime or default_runtime(path)
+    options, name = options or ModelOptions(), runtime or runtime_for(path)
     model_class = runtime_named(name)
-    _check_request(name, model_class, path, options)
     try:
+        _check_request(name, model_class, path, options)
         with _unchanged(path, [path]), _unchanged(path, model_class.weight_files(path)):
             reserve(model_class.bytes_to_open(path, options))
             # The heap reuses few of the blocks that a load frees, which would double the peak.
             with mapping_large_blocks(), confined_to(cpus) if cpus else nullcontext():
                 return model_class(path, options)
-    except (LodserveError, MemoryError):
-        raise
     except Exception as error:
+        # A plug-in may read any kind of file, so only it can say what is wrong with one.
+        if name in BUILT_IN and (reason := why_wrong(path)):
+            raise unusable(path, reason) from None
+        if isinstance(error, LodserveError | MemoryError):
+            raise
         raise unusable(path, f"{name} says: {error}") from error
 
 
+def runtime_for(path: Path) -> str:
+    """The runtime of a step that names none. An ONNX file runs even under another's suffix."""
+    name = default_runtime(path)
+    return "onnxruntime" if name in BUILT_IN and is_onnx(path) else name
+
+
+def weight_files(path: Path, runtime: str | None = None) -> list[Path]:
+    return runtime_named(runtime or runtime_for(path)).weight_files(path)
+
+
 def _check_request(name: str, runtime: type[Model], path: Path, options: ModelOptions) -> None:
-    usual = default_runtime(path)
+    usual = runtime_for(path)
     if name != usual and path.suffix.lower() not in runtime.suffixes:
         raise InvalidArgumentError(
             f"the runtime {name} reads {', '.join(runtime.suffixes)} files, not {path.name}"

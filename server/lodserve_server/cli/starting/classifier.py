@@ -6,11 +6,13 @@ import numpy as np
 
 from lodserve_proto.dtypes import NUMPY_DTYPES
 from lodserve_proto.errors import InvalidArgumentError
+from lodserve_server.cli.starting.draft import Draft, quoted
 from lodserve_server.pipelines.probes.common import varied
 from lodserve_server.pipelines.step import Run
 from lodserve_server.runtimes.model import Model, ModelPort
 
 _OPEN_SIZE = 224
+_TOP_CLASSES = 5
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,21 @@ class Classifier:
     classes: int
     gives_probabilities: bool
     labels: str  # The file's name in the pipeline's folder.
+
+    @property
+    def reads(self) -> list[str]:
+        return [self.output]
+
+    def write(self, draft: Draft, model: str) -> None:
+        scores = f"{model}.{self.output}"
+        if not self.gives_probabilities:
+            op = 'op = "softmax"  # Leave this step out if the model ends in a sigmoid.'
+            scores = draft.add_step("softmax", [op, f"X = {quoted(scores)}"])
+        k = min(self.classes, _TOP_CLASSES)
+        best = draft.add_step("best", ['op = "top_k"', f"X = {quoted(scores)}", f"k = {k}"])
+        lines = [f"labels = {quoted(self.labels)}", f'input = "{best}.Indices"']
+        draft.outputs["Labels"] = quoted(draft.add_step("names", lines))
+        draft.outputs |= {"Scores": f'"{best}.Out"', "Classes": f'"{best}.Indices"'}
 
 
 def as_classifier(model: Model, labels: str) -> Classifier:

@@ -1,0 +1,86 @@
+"""Opens a model, and decides what its pipeline's folder gets. Writes nothing."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from lodserve_proto.errors import InvalidArgumentError
+from lodserve_server.cli.starting.classifier import as_classifier
+from lodserve_server.cli.starting.draft import Head, listed, quoted
+from lodserve_server.cli.starting.images import Preparation
+from lodserve_server.cli.starting.model_files import name_in
+from lodserve_server.cli.starting.paddle_export import find_config, read_config
+from lodserve_server.cli.starting.paddle_nms import CannotCutError, PaddleNms, find_nms
+from lodserve_server.cli.starting.starter import Starter
+from lodserve_server.runtimes.model import Model, ModelOptions
+from lodserve_server.runtimes.opening import open_model, runtime_for
+
+
+class Plan:
+    def __init__(
+        self, path: Path, folder: Path, runtime: str | None, labels: Path | None, *, raw: bool
+    ) -> None:
+        self.files: dict[Path, Path] = {}  # The source of each file, by its path in the folder.
+        self.remarks: list[str] = []
+        self._folder, self._raw = folder, raw
+        model, name = open_model(path, runtime=runtime), runtime or runtime_for(path)
+        keys = {"model": quoted(self._add_model(path, model, name))}
+        if runtime:
+            keys["runtime"] = quoted(runtime)
+        is_paddle = name == "openvino" and path.suffix.lower() == ".pdmodel"
+        if nms := self._find_nms(path) if is_paddle else None:
+            del model
+            model = open_model(path, ModelOptions(outputs=nms.cut), runtime)
+            keys["outputs"] = listed(nms.cut)
+        self.remarks += [f"Note: {each}." for each in model.notes]
+        self.remarks += [f"Warning: {each}." for each in model.warnings]
+        preparation, own_labels = self._read_config(path)
+        head: Head | None = nms
+        if nms and (labels := labels or own_labels):
+            head = replace(nms, labels=self._add_labels(labels))
+        elif labels:
+            head = self._classifier(model, self._add_labels(labels))
+        self.drafts = Starter(model, name, keys, raw, head, preparation, is_paddle).drafts()
+
+    def _add_model(self, path: Path, model: Model, runtime: str) -> str:
+        """Only ONNX names its weights inside the model, so any other model keeps its name."""
+        usual = "model.ort" if path.suffix.lower() == ".ort" else "model.onnx"
+        name = name_in(self._folder, path, usual) if runtime == "onnxruntime" else path.name
+        self.files[self._folder / name] = path
+        for file in model.weight_files(path):
+            if file.exists():
+                self.files[self._folder / file.relative_to(path.parent)] = file
+        return name
+
+    def _add_labels(self, labels: Path) -> str:
+        name = name_in(self._folder, labels, f"labels{labels.suffix}")
+        self.files[self._folder / name] = labels
+        return name
+
+    def _find_nms(self, path: Path) -> PaddleNms | None:
+        try:
+            return find_nms(path)
+        except CannotCutError as error:
+            self.remarks.append(
+                f"Note: {error}, so the NMS stays inside it, and no request can change its values."
+            )
+            return None
+
+    def _read_config(self, path: Path) -> tuple[Preparation, Path | None]:
+        """Also returns the file, if it lists labels."""
+        if config := find_config(path):
+            try:
+                preparation, has_labels = read_config(config)
+            except InvalidArgumentError as error:
+                self.remarks.append(f"Note: {config.name} is not used: {error}.")
+            else:
+                return preparation, config if has_labels else None
+        return Preparation(), None
+
+    def _classifier(self, model: Model, labels: str) -> Head | None:
+        try:
+            if self._raw:
+                raise InvalidArgumentError("--raw gives the model's own results")
+            return as_classifier(model, labels)
+        except InvalidArgumentError as error:
+            self.remarks.append(f"Copied {labels}, but no step uses it yet: {error}.")
+            return None
