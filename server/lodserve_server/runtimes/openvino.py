@@ -148,6 +148,8 @@ def _compile(graph: Any, options: ModelOptions) -> Any:
         # By default, OpenVINO quantises some activations and attention's cache to 8 bits.
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         "KV_CACHE_PRECISION": precision,
+        # By default, the kernels that it keeps for each shape of input add up to hundreds of MB.
+        "CPU_RUNTIME_CACHE_CAPACITY": "256",
     }
     compiled = library().core.compile_model(graph, "CPU", settings)
     if compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name() != precision:
