@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from lodserve_kernels.pool import Pool
 from lodserve_server.logs import fields
+from lodserve_server.machine.affinity import is_confined
 from lodserve_server.machine.cgroup import quota_files
 from lodserve_server.machine.core_plan import CorePlan, format_cpus, plan_cores
 from lodserve_server.machine.kernel_files import read_text
@@ -46,6 +47,8 @@ class CoreKeeper:
 
     def refresh(self) -> None:
         """Plans again if the plan's inputs have changed, and pins the workers to the plan."""
+        if is_confined(os.getpid()):
+            return  # The main thread's affinity is not the process's just now.
         plan = self.plan
         # Planning reads dozens of files, so an idle server polls only the few that can change.
         if (inputs := self._read_plan_inputs()) != self._last_inputs:
@@ -53,6 +56,9 @@ class CoreKeeper:
             self._files = [self._root / "proc/self/cgroup", online, *quota_files(self._root)]
             inputs = self._read_plan_inputs()
             plan = plan_cores(plan.choice, root=self._root, strict=False)
+        # A model may lend its worker all the planned cores for a run. That worker is not astray.
+        if plan == self.plan and any(is_confined(w.thread_id) for w in self.pool.workers()):
+            return
         moved = self.pool.replan(_worker_placements(plan))
         self._last_inputs = inputs
         if plan != self.plan:

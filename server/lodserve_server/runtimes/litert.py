@@ -17,11 +17,11 @@ import numpy as np
 from lodserve_kernels._native import stop_if_cancelled
 from lodserve_proto.dtypes import NUMPY_DTYPES, Array
 from lodserve_proto.errors import InvalidArgumentError
+from lodserve_server.machine.affinity import confined_to
 from lodserve_server.runtimes.arena import peak_of_run
 from lodserve_server.runtimes.extras import import_extra
 from lodserve_server.runtimes.instances import Instances
 from lodserve_server.runtimes.model import Interruptible, Model, ModelOptions, ModelPort, unusable
-from lodserve_server.runtimes.opening import confined_to
 from lodserve_server.runtimes.ports import check_feeds, check_names, fits
 from lodserve_server.runtimes.trial_load import try_load
 from lodserve_server.settings import MIB

@@ -14,6 +14,7 @@ from lodserve_kernels._native import stop_if_cancelled
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import unknown_name
+from lodserve_server.machine.affinity import confined_to
 from lodserve_server.machine.kernel_files import read_text
 from lodserve_server.runtimes import ncnn_loading
 from lodserve_server.runtimes.arena import bytes_of_run
@@ -28,7 +29,6 @@ from lodserve_server.runtimes.model import (
 )
 from lodserve_server.runtimes.ncnn_checks import damage, unmet_need
 from lodserve_server.runtimes.ncnn_graph import Graph, Layer, Shape
-from lodserve_server.runtimes.opening import confined_to
 from lodserve_server.runtimes.ports import check_feeds, check_names
 from lodserve_server.runtimes.trial_load import try_load
 from lodserve_server.settings import MIB

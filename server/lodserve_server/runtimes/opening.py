@@ -1,12 +1,12 @@
 """Loads a model on any runtime: within the core plan, from one version of its files."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from lodserve_proto.errors import InvalidArgumentError, LodserveError
 from lodserve_proto.wording import shown
+from lodserve_server.machine.affinity import confined_to
 from lodserve_server.machine.allocator import mapping_large_blocks
 from lodserve_server.runtimes.model import Model, ModelOptions, unusable
 from lodserve_server.runtimes.registry import BUILT_IN, default_runtime, runtime_named
@@ -92,20 +92,3 @@ def _version(file: Path) -> tuple[int, ...] | None:
         stat = file.stat()
         return stat.st_ino, stat.st_size, stat.st_ctime_ns
     return None
-
-
-@contextmanager
-def confined_to(cpus: Sequence[int]) -> Iterator[None]:
-    """Threads that start in this block inherit `cpus`, and each may use them all.
-
-    ONNX Runtime's own setting for this is a string too short for the cores of a large machine.
-    """
-    before = os.sched_getaffinity(0)
-    # As with the workers, a system that forbids pinning leaves the threads unpinned.
-    with suppress(OSError):
-        os.sched_setaffinity(0, cpus)
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            os.sched_setaffinity(0, before)

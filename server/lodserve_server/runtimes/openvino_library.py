@@ -4,11 +4,10 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+from lodserve_server.machine.affinity import confined_to
 from lodserve_server.runtimes.extras import import_extra
 
 # OpenVINO has no exception type for a failed allocation, so we match the message.
@@ -49,23 +48,10 @@ def _start() -> Library:
     core, cpus = import_openvino().Core(), os.sched_getaffinity(0)
     # A write to a mapped weight file would change the answers, and a truncation raise SIGBUS.
     core.set_property({"ENABLE_MMAP": False})
-    with _main_thread_on(cpus):
+    # TBB reads the main thread's affinity once, and gives it to every thread that it starts.
+    with confined_to(cpus, os.getpid()):
         core.get_property("CPU", "FULL_DEVICE_NAME")  # This starts the CPU plug-in, and TBB.
     return Library(core, cpus)
-
-
-@contextmanager
-def _main_thread_on(cpus: set[int]) -> Iterator[None]:
-    """TBB reads the main thread's affinity once, and gives it to every thread that it starts."""
-    main = os.getpid()
-    before = os.sched_getaffinity(main)
-    with suppress(OSError):
-        os.sched_setaffinity(main, cpus)
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            os.sched_setaffinity(main, before)
 
 
 def reason_of(error: Exception) -> str:
