@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 _confined: list[int] = []
+_confining = threading.Lock()
 
 
 @contextmanager
@@ -16,7 +17,8 @@ def confined_to(cpus: Collection[int], thread_id: int | None = None) -> Iterator
     """
     thread_id = thread_id or threading.get_native_id()
     before = os.sched_getaffinity(thread_id)
-    _confined.append(thread_id)
+    with _confining:
+        _confined.append(thread_id)
     # As with the workers, a system that forbids pinning leaves the threads unpinned.
     with suppress(OSError):
         os.sched_setaffinity(thread_id, cpus)
@@ -28,5 +30,8 @@ def confined_to(cpus: Collection[int], thread_id: int | None = None) -> Iterator
         _confined.remove(thread_id)
 
 
-def is_confined(thread_id: int) -> bool:
-    return thread_id in _confined
+@contextmanager
+def confined_threads() -> Iterator[set[int]]:
+    """Gives their ids. No other thread joins them until the block ends."""
+    with _confining:
+        yield set(_confined)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from lodserve_kernels.pool import Pool
 from lodserve_server.logs import fields
-from lodserve_server.machine.affinity import is_confined
+from lodserve_server.machine.affinity import confined_threads
 from lodserve_server.machine.cgroup import quota_files
 from lodserve_server.machine.core_plan import CorePlan, format_cpus, plan_cores
 from lodserve_server.machine.kernel_files import read_text
@@ -47,8 +47,16 @@ class CoreKeeper:
 
     def refresh(self) -> None:
         """Plans again if the plan's inputs have changed, and pins the workers to the plan."""
-        if is_confined(os.getpid()):
-            return  # The main thread's affinity is not the process's just now.
+        with confined_threads() as confined:
+            # While the main thread is confined, its affinity is not the process's.
+            if os.getpid() in confined or not self._follow(confined):
+                return
+        self._warn_of_pin_failures()
+        for listener in self.listeners:
+            listener(self.plan)
+
+    def _follow(self, confined: set[int]) -> bool:
+        """Tells whether the plan or a worker's affinity has changed."""
         plan = self.plan
         # Planning reads dozens of files, so an idle server polls only the few that can change.
         if (inputs := self._read_plan_inputs()) != self._last_inputs:
@@ -57,8 +65,8 @@ class CoreKeeper:
             inputs = self._read_plan_inputs()
             plan = plan_cores(plan.choice, root=self._root, strict=False)
         # A model may lend its worker all the planned cores for a run. That worker is not astray.
-        if plan == self.plan and any(is_confined(w.thread_id) for w in self.pool.workers()):
-            return
+        if plan == self.plan and any(w.thread_id in confined for w in self.pool.workers()):
+            return False
         moved = self.pool.replan(_worker_placements(plan))
         self._last_inputs = inputs
         if plan != self.plan:
@@ -70,10 +78,8 @@ class CoreKeeper:
         elif moved:
             log.info("workers pinned again")
         else:
-            return
-        self._warn_of_pin_failures()
-        for listener in self.listeners:
-            listener(plan)
+            return False
+        return True
 
     def _read_plan_inputs(self) -> object:
         return os.sched_getaffinity(0), [read_text(file) for file in self._files]
