@@ -18,6 +18,7 @@ from lodserve_server.cli.samples import Samples
 from lodserve_server.cli.tuning import candidates, choice
 from lodserve_server.cli.tuning.candidates import Candidate, Runtime, candidates_for
 from lodserve_server.cli.tuning.child import Child, ChildError
+from lodserve_server.cli.tuning.conversions import rounded_kernels
 from lodserve_server.cli.tuning.trial import Shapes, Trial
 from support.pipelines import RESOURCES, load, onnx_model, scaling_model, write_pipeline
 
@@ -188,6 +189,16 @@ def test_a_real_model_is_mended_and_quantised(tmp_path):
     text = tune(folder, *["--input", f"X={tmp_path}/samples/0.npy"] * 2).stdout
     assert "int8 was not tried" in text
     assert "onnxruntime int8" not in text
+
+
+def test_rounding_keeps_the_sum_of_each_kernel():
+    weights = np.random.default_rng(0).normal(size=(4, 50, 3, 3)).astype(np.float32)
+    step = abs(weights).max((1, 2, 3), keepdims=True) / 127
+    levels = rounded_kernels(weights, 127) / step
+    np.testing.assert_allclose(levels, np.rint(levels), atol=1e-3)
+    np.testing.assert_allclose(abs(levels).max((1, 2, 3)), 127, atol=1e-3)
+    assert abs(levels - weights / step).max() < 1
+    assert abs((levels - weights / step).sum((2, 3))).max() < 0.501
 
 
 IMAGE_PIPELINE = """

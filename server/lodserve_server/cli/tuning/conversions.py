@@ -12,6 +12,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
+from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.cli.tuning.child import ending
 from lodserve_server.machine.kernel_files import read_text
@@ -95,6 +98,13 @@ def _quantise(model: Any, result: Path, feeds: Path | None) -> None:
     model = onnx.load(folded)
     for number, node in enumerate(model.graph.node):
         node.name = f"{node.op_type}_{number}"  # Nodes are excluded by name, which may be missing.
+    kernels = {node.input[1] for node in model.graph.node if node.op_type == "Conv"}
+    for tensor in model.graph.initializer:
+        if tensor.name in kernels and tensor.data_type == onnx.TensorProto.FLOAT:
+            weights = rounded_kernels(
+                onnx.numpy_helper.to_array(tensor), 64 if _saturates() else 127
+            )
+            tensor.CopyFrom(onnx.numpy_helper.from_array(weights, tensor.name))
     onnx.save(model, folded)
     batches = iter(pickle.loads(feeds.read_bytes()))
     is_arm = platform.machine() == "aarch64"
@@ -107,6 +117,23 @@ def _quantise(model: Any, result: Path, feeds: Path | None) -> None:
         nodes_to_exclude=_after_last_weights(model.graph),
         **common,
     )
+
+
+def rounded_kernels(weights: Array, levels: int) -> Array:
+    """Rounds to the quantiser's own steps, but so that each kernel keeps its sum.
+
+    Neighbouring pixels are alike, so the errors of a kernel that is rounded plainly add up.
+    """
+    kernels = weights.reshape(*weights.shape[:2], -1).astype(np.float64)
+    step = np.maximum(abs(kernels).max((1, 2), keepdims=True), 1e-30) / levels
+    rounded = np.rint(kernels / step)
+    errors = rounded - kernels / step
+    excess = np.rint(errors.sum(2, keepdims=True))
+    # The weights that were rounded furthest in the direction of the excess go the other way.
+    ranks = (-errors * np.sign(excess)).argsort(2).argsort(2)
+    rounded -= np.sign(excess) * (ranks < abs(excess))
+    result: Array = (rounded * step).reshape(weights.shape).astype(weights.dtype)
+    return result
 
 
 def _fold(source: Path, result: Path) -> None:
