@@ -113,6 +113,19 @@ def test_tbb_takes_the_planned_cores_and_not_the_main_threads(write):
     assert main == cpus
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_run_leaves_its_caller_pinned(write, threads):
+    model, cpus = opened(write(many_products(4)), threads=threads), {max(os.sched_getaffinity(0))}
+    with ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, cpus)) as pool:
+        caller = pool.submit(threading.get_native_id).result()
+        # TBB lends the planned cores to a caller for the moment in which that starts a thread.
+        pool.submit(run, model, np.eye(700, dtype=np.float32)).result()
+        running = pool.submit(run, model, np.eye(700, dtype=np.float32))
+        while not running.done():
+            assert os.sched_getaffinity(caller) == cpus
+            time.sleep(0.001)
+
+
 def test_calls_run_at_once_and_on_their_callers_threads(write):
     model, x = opened(write(many_products(20)), concurrency=2), np.eye(700, dtype=np.float32)
     run(model, x[:2, :2])

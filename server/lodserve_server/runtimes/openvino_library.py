@@ -30,6 +30,8 @@ class Library(NamedTuple):
 def import_openvino() -> Any:
     # Importing OpenVINO reports to Google Analytics, unless it cannot import this package.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    # TBB would widen a pinned worker to every core for each run. This makes hwloc bind no thread.
+    os.environ["HWLOC_THISSYSTEM"] = "0"
     return import_extra("openvino", "openvino")
 
 
