@@ -9,7 +9,12 @@ from lodserve_proto.wording import shown
 from lodserve_server.machine.affinity import confined_to
 from lodserve_server.machine.allocator import mapping_large_blocks
 from lodserve_server.runtimes.model import Model, ModelOptions, unusable
-from lodserve_server.runtimes.registry import BUILT_IN, default_runtime, runtime_named
+from lodserve_server.runtimes.registry import (
+    BUILT_IN,
+    check_installed,
+    default_runtime,
+    runtime_named,
+)
 from lodserve_server.runtimes.wrong_files import is_onnx, why_wrong
 
 _OPTIONAL_KEYS = ("providers", "shapes", "outputs")
@@ -28,6 +33,7 @@ def open_model(
     model_class = runtime_named(name)
     try:
         _check_request(name, model_class, path, options)
+        check_installed(name)
         with _unchanged(path, [path]), _unchanged(path, model_class.weight_files(path)):
             reserve(model_class.bytes_to_open(path, options))
             # The heap reuses few of the blocks that a load frees, which would double the peak.

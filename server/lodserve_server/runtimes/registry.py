@@ -1,11 +1,13 @@
 """The runtimes by name: ours, and those that other packages add through an entry point."""
 
 from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import unknown_name
+from lodserve_server.runtimes.extras import missing_extra
 from lodserve_server.runtimes.model import Model
 
 ENTRY_POINT_GROUP = "lodserve.runtimes"
@@ -48,6 +50,12 @@ def runtime_named(name: str) -> type[Model]:
     if not (isinstance(runtime, type) and issubclass(runtime, Model)):
         raise InvalidArgumentError(f"the runtime {name} is not a subclass of lodserve_server.Model")
     return runtime
+
+
+def check_installed(name: str) -> None:
+    """Names a built-in runtime's missing extra, without importing its library."""
+    if (built_in := BUILT_IN.get(name)) and not find_spec(built_in.library):
+        raise missing_extra(built_in.library, built_in.extra)
 
 
 def default_runtime(path: Path) -> str:

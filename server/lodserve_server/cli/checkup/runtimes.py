@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 from importlib import metadata
-from importlib.util import find_spec
 
 from lodserve_proto.errors import InvalidArgumentError
-from lodserve_server.runtimes.extras import missing_extra
 from lodserve_server.runtimes.onnx_session import import_runtime
-from lodserve_server.runtimes.registry import BUILT_IN, plug_ins, runtime_named
+from lodserve_server.runtimes.registry import BUILT_IN, check_installed, plug_ins, runtime_named
 
 
 @dataclass(frozen=True)
@@ -34,9 +32,7 @@ def _read_runtime(name: str) -> Runtime:
             library = import_runtime()
             providers = tuple(library.get_available_providers())
             return Runtime(name, suffixes, library.__version__, providers=providers)
-        _, module, extra, _ = BUILT_IN[name]
-        if not find_spec(module):
-            raise missing_extra(module, extra)
-        return Runtime(name, suffixes, metadata.version(module))
+        check_installed(name)
+        return Runtime(name, suffixes, metadata.version(BUILT_IN[name].library))
     except InvalidArgumentError as error:
         return Runtime(name, suffixes, None, str(error))
