@@ -32,6 +32,7 @@ Image = "Image"
 
 [steps.model]
 input = "prepare"
+max_batch = 1  # After a large run, LiteRT gets new threads, whose past work cannot be seen.
 {keys}
 
 [steps.best]
@@ -121,8 +122,6 @@ def test_in_latency_mode_the_threads_have_all_planned_cores_and_no_other(two_cor
         assert all(thread.cpus <= set(CPUS[-2:]) for thread in threads), threads
         if any(len(thread.cpus) == 2 for thread in threads):
             return
-    if runtime == "litert":
-        pytest.xfail("in a busy server, LiteRT's further thread has been seen to take no CPU time")
     pytest.fail(f"no thread that computes may use both cores: {threads}")
 
 
