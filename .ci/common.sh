@@ -48,6 +48,13 @@ conda_program() {
   fi
 }
 
+# extras NAME...: prints the requirements of these extras, one a line.
+extras() {
+  "$python" -c 'import sys, tomllib
+extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]
+print(*(line for name in sys.argv[1:] for line in extras[name]), sep="\n")' "$@"
+}
+
 # install_dependencies PIP_FLAGS...: sets $dependencies to a cached folder of lodserve's own.
 install_dependencies() {
   local list key
