@@ -1,4 +1,4 @@
-# Targets: `default`, and `slim`, which has neither the models nor the text extra. See docs/image.md.
+# Targets: `default`; `slim`, without extras; and `full`, with every runtime. See docs/image.md.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 # The same Python, for the machine that builds. Nothing runs in BASE_IMAGE, so nothing is emulated.
 ARG BUILD_IMAGE=${BASE_IMAGE}
@@ -31,6 +31,10 @@ RUN bash install dependencies
 FROM dependencies AS models
 ARG TARGETARCH
 RUN bash install models
+
+FROM models AS runtimes
+ARG TARGETARCH
+RUN bash install runtimes
 
 FROM tools AS build
 ARG TARGETARCH
@@ -67,6 +71,13 @@ CMD ["serve"]
 FROM runtime AS slim
 COPY --from=build /opt/lodserve /opt/lodserve
 
-FROM runtime AS default
+FROM runtime AS with-models
 COPY --from=models /opt/lodserve /opt/lodserve
+
+FROM with-models AS full
+COPY --from=runtimes /opt/lodserve /opt/lodserve
+COPY --from=build /opt/lodserve /opt/lodserve
+
+# A build without --target makes the last stage.
+FROM with-models AS default
 COPY --from=build /opt/lodserve /opt/lodserve

@@ -16,11 +16,12 @@ import onnx
 import pytest
 from packaging.utils import canonicalize_name
 
-from support.pipelines import onnx_model, write_pipeline
+from runtimes.tflite_files import tensor, write_model
+from support.pipelines import onnx_model, scaling_model, write_pipeline
 
 ROOT = Path(__file__).parents[1]
 ARCHITECTURES = os.environ["ARCHITECTURES"].split()  # This machine's comes first.
-MOST_ADDED_MB = {"default": 250, "slim": 120}
+MOST_ADDED_MB = {"default": 250, "slim": 120, "full": 600}
 SERVER_IP, CLIENT_IP = "192.0.2.1", "192.0.2.2"
 LOCKED_DOWN = ["--read-only", "--read-only-tmpfs=false", "--cap-drop=all"]
 LOCKED_DOWN += ["--security-opt=no-new-privileges", "--pull=never"]
@@ -34,6 +35,15 @@ def run(*command):
 
 def inspect(name):
     return json.loads(run("podman", "inspect", name))[0]
+
+
+def logs(container):
+    return subprocess.getoutput(f"podman logs {container}")
+
+
+def run_client(network, code, *arguments):
+    inside = ["ip", "netns", "exec", network[1], "env", "no_proxy=*"]
+    return json.loads(run(*inside, sys.executable, "-c", code, *arguments))
 
 
 class Image:
@@ -79,7 +89,11 @@ class Image:
                 "/opt/lodserve/bin/lodserve",
                 "serve",
             ]
-        return run("podman", "run", "--detach", *self.flags, *flags, *command)
+        container = run("podman", "run", "--detach", *self.flags, *flags, *command)
+        while "Try: " not in logs(container):
+            assert inspect(container)["State"]["Running"], logs(container)
+            time.sleep(0.5)
+        return container
 
 
 @pytest.fixture(params=[f"{t}-{a}" for a in ARCHITECTURES for t in MOST_ADDED_MB])
@@ -145,7 +159,9 @@ def test_contents(image, root):
     }
     assert installed <= set((ROOT / "deploy/image/constraints.txt").read_text().split("\n"))
     for extra in ("onnxruntime", "pyyaml", "tokenizers"):
-        assert any(name.startswith(extra) for name in installed) == (image.target == "default")
+        assert any(name.startswith(extra) for name in installed) == (image.target != "slim")
+    for extra in ("openvino", "ncnn", "ai-edge-litert", "onnx", "tomlkit"):
+        assert any(name.startswith(f"{extra}==") for name in installed) == (image.target == "full")
 
 
 @pytest.mark.parametrize("image", ["default-arm64"], indirect=True)
@@ -239,22 +255,17 @@ print(out["Out"].data.ravel().tolist())
 """
 
 
+@pytest.mark.parametrize(
+    "image", [f"{t}-{a}" for a in ARCHITECTURES for t in ("default", "slim")], indirect=True
+)
 def test_serves_on_one_cpu_and_stops(image, network):
     cpu = max(os.sched_getaffinity(0))
     port = 8001 if image.target == "default" else 9001
     flags = [f"--network=ns:/run/netns/{network[0]}", f"--cpuset-cpus={cpu}"]
     container = image.serve(*flags, *([] if port == 8001 else [f"--env=LODSERVE_PORT={port}"]))
 
-    def logs():
-        return subprocess.getoutput(f"podman logs {container}")
-
-    while "Try: " not in logs():
-        assert inspect(container)["State"]["Running"], logs()
-        time.sleep(0.5)
-
-    client = ["ip", "netns", "exec", network[1], "env", "no_proxy=*", sys.executable, "-c", CALL]
-    reply = run(*client, f"{SERVER_IP}:{port}", f"http://{SERVER_IP}:8002/metrics")
-    np.testing.assert_allclose(json.loads(reply), [1 / (1 + np.e), np.e / (1 + np.e), 1], rtol=1e-6)
+    reply = run_client(network, CALL, f"{SERVER_IP}:{port}", f"http://{SERVER_IP}:8002/metrics")
+    np.testing.assert_allclose(reply, [1 / (1 + np.e), np.e / (1 + np.e), 1], rtol=1e-6)
 
     threads = Path(f"/proc/{inspect(container)['State']['Pid']}/task").glob("*/status")
     statuses = [dict(re.findall(r"(\w+):\t(.*)", path.read_text())) for path in threads]
@@ -265,4 +276,54 @@ def test_serves_on_one_cpu_and_stops(image, network):
     if not image.emulated:
         run("podman", "healthcheck", "run", container)
     run("podman", "stop", "--time=30", container)
-    assert inspect(container)["State"]["ExitCode"] == 0, logs()
+    assert inspect(container)["State"]["ExitCode"] == 0, logs(container)
+
+
+DOUBLING = {
+    "onnxruntime": 'model = "model.onnx"',
+    "openvino": 'model = "model.onnx"\nruntime = "openvino"',
+    "ncnn": 'model = "model.param"',
+    "litert": 'model = "model.tflite"',
+}
+DOUBLING_PIPELINE = """
+inputs.X = {{ type = "float32", shape = [1, 2] }}
+outputs.Out = "model"
+[steps.model]
+input = "X"
+{}
+"""
+DOUBLING_NCNN = "7767517\n2 2\nInput x 0 1 x 0=2\nBinaryOp twice 1 1 x y 0=2 1=1 2=2.0\n"
+CALL_EACH = """
+import sys
+from lodserve import Client
+
+with Client(sys.argv[1]) as client:
+    print([client.run(name, {"X": [[1.5, -4.0]]})["Out"].data.tolist() for name in sys.argv[2:]])
+"""
+
+
+@pytest.mark.parametrize("image", [f"full-{a}" for a in ARCHITECTURES], indirect=True)
+def test_serves_a_model_on_each_runtime(image, network, tmp_path):
+    pipelines = tmp_path / "pipelines"
+    files = {"model_onnx": scaling_model(2), "model_param": DOUBLING_NCNN, "model_bin": b""}
+    for runtime, keys in DOUBLING.items():
+        write_pipeline(pipelines / runtime, DOUBLING_PIPELINE.format(keys), **files)
+    x, y = (tensor(name, "float32", [1, 2]) for name in "xy")
+    two = tensor("two", "float32", [1], data=[2])
+    write_model(pipelines / "litert/model.tflite", "MUL", [x, two, y])
+    run("chmod", "--recursive", "a+rx", pipelines)
+
+    container = image.serve(
+        f"--network=ns:/run/netns/{network[0]}", f"--volume={pipelines}:/pipelines:ro"
+    )
+    replies = run_client(network, CALL_EACH, f"{SERVER_IP}:8001", *DOUBLING)
+    assert replies == [[[3, -8]]] * len(DOUBLING), logs(container)
+    run("podman", "stop", "--time=30", container)
+    assert inspect(container)["State"]["ExitCode"] == 0, logs(container)
+
+
+@pytest.mark.parametrize("image", [f"full-{ARCHITECTURES[0]}"], indirect=True)
+def test_the_libraries_of_tune_import(image):
+    image.run_python(
+        "import onnx, onnxruntime.quantization, tomlkit", "--env=ORT_DISABLE_TELEMETRY=1"
+    )

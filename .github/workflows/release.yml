@@ -53,7 +53,7 @@ jobs:
           registry: ghcr.io
           username: ${{ github.actor }}
           password: ${{ github.token }}
-      # One builder for both targets, so that each architecture is compiled once.
+      # One builder for all targets, so that each architecture is compiled once.
       - name: Build and push
         run: |
           image=ghcr.io/${GITHUB_REPOSITORY,,} version=${GITHUB_REF_NAME#v}
@@ -68,6 +68,7 @@ jobs:
           }
           publish default "" latest
           publish slim -slim slim
+          publish full -full full
 
   release:
     needs: images
