@@ -15,7 +15,7 @@ from packaging.version import Version
 
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
 extras = [line for extra in sys.argv[1:] for line in project["optional-dependencies"][extra]]
-for requirement in map(Requirement, project["dependencies"] + extras):
+for requirement in map(Requirement, dict.fromkeys(project["dependencies"] + extras)):
     listing = subprocess.check_output(
         [
             sys.executable,
