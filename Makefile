@@ -72,7 +72,7 @@ check-lowest: build ## Serve calls on the lowest versions that pyproject.toml al
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
 .PHONY: check-image
-check-image: build $(VENV)/.group-test $(VENV)/.group-test-models ## Build and run the container images; needs root
+check-image: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-runtimes ## Build and run the container images; needs root
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
 lint: build $(VENV)/.group-lint ## Check format, types and imports
@@ -111,7 +111,7 @@ bench: ## Time the kernels and the server beside their peers; see ARGS=--help
 		$(BENCH_VENV)/bin/python -m bench $(ARGS)
 
 .PHONY: bench-arm
-bench-arm: build ## Estimate the NEON kernels' speed under qemu and llvm-mca; see ARGS=--help
+bench-arm: build ## Estimate the speed on Arm of the kernels and of detect, under qemu; see ARGS=--help
 	@VENV=$(VENV) .ci/$@ $(ARGS)
 
 bench-peers: ## Install ONNX Runtime, OpenVINO, Paddle, OpenCV and Pillow for `make bench`, apart

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import click
 
+from bench import data
+from bench.arm import calls
 from bench.arm.loops import CPUS, Memory, profile
 from bench.row import OURS
 from bench.tables import figure, print_table, ratio
@@ -19,37 +21,55 @@ FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.command()
 @click.argument("patterns", nargs=-1)
 @click.option("--build", type=FOLDER, required=True, hidden=True)
-@click.option("--peers", type=FOLDER, required=True, hidden=True)
+@click.option("--calls", "only_calls", is_flag=True, help="Count only whole calls of `detect`.")
 @click.option("--listing", is_flag=True, help="Also print the instructions of our hot loops.")
-@click.option("--check", is_flag=True, help="Fail on a scalar hot loop, or a peer that runs less.")
+@click.option("--check", is_flag=True, help="Fail on a scalar hot loop, or a missed target.")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write the results here.")
-def main(patterns, build, peers, listing, check, json_file):
-    """Estimates the speed on Arm of the rows that match one of PATTERNS, or of all.
+def main(patterns, build, only_calls, listing, check, json_file):
+    """Estimates the speed on Arm of the kernels, and of `detect` on each runtime.
 
-    Counts what one call executes under qemu, outside the Python interpreter, and has llvm-mca
-    model the loops. The models know neither cache misses nor mispredicted branches.
+    For a kernel, counts what one call executes under qemu, outside the Python interpreter, and has
+    llvm-mca model the loops. The models know neither cache misses nor mispredicted branches.
+    PATTERNS choose among the kernels' rows, and leave out `detect`.
+
+    For `detect`, counts all that a server executes for one call, as a Cortex-A76.
     """
-    results = list(measure(patterns, build, peers))
+    if only_calls and patterns:
+        raise click.UsageError("PATTERNS choose among the kernels, which --calls leaves out")
+    if only_calls and not data.FOLDER:
+        raise click.ClickException(calls.NEEDS)
+    results, missed = ([], []) if only_calls else report_kernels(patterns, build, listing)
+    if not patterns and data.FOLDER:
+        counted = calls.measure(build, Path(data.FOLDER))
+        missed += calls.report(counted)
+        results += counted
+    elif not patterns:
+        print(f"\nSkipped: {calls.NEEDS}")
+    if json_file:
+        json.dump(results, json_file, indent=2)
+    errors = [f"{r['name']}: {r['error']}" for r in results if "error" in r]
+    sys.exit("\n".join(errors) or int(check and bool(missed)))
+
+
+def report_kernels(patterns, build, listing):
+    """Returns the results, and the targets that they miss."""
+    results = list(measure(patterns, build))
     if not results:
         raise click.UsageError(f"no row matches {' or '.join(patterns)}")
-    errors = [f"{r['name']}: {r['error']}" for r in results if "error" in r]
     measured = [result for result in results if "error" not in result]
     if measured:
         print_calls(measured)
         print_loops(measured, listing)
     missed = [f"{result['name']}: {miss}" for result in measured for miss in misses(result)]
     print("\n".join(missed) or "No hot loop is scalar, and no peer runs fewer instructions.")
-    if json_file:
-        json.dump(results, json_file, indent=2)
-    sys.exit("\n".join(errors) or int(check and bool(missed)))
+    return results, missed
 
 
-def measure(patterns, build, peers):
+def measure(patterns, build):
     with tempfile.TemporaryDirectory(dir=build) as folder:
         environment = os.environ | {
             "QEMU_PLUGIN": str(build / "trace.so"),
             "LODSERVE_TRACE": f"{folder}/trace",
-            "PYTHONPATH": f"tests:{peers}",
         }
         command = [build / "python", "-m", "bench.arm.guest", folder, *patterns]
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as guest:
