@@ -11,7 +11,6 @@ import numpy as np
 from lodserve_kernels._native import stop_if_cancelled
 from lodserve_proto.dtypes import INTEGERS, Array
 from lodserve_proto.errors import InvalidArgumentError
-from lodserve_proto.wording import shown
 from lodserve_server.runtimes.instances import Instances
 from lodserve_server.runtimes.model import Interruptible, Model, ModelOptions, ModelPort, unusable
 from lodserve_server.runtimes.openvino_files import stored_bytes, weight_files, widened_bytes
@@ -154,7 +153,7 @@ def _compile(graph: Any, options: ModelOptions) -> Any:
     compiled = library().core.compile_model(graph, "CPU", settings)
     if compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name() != precision:
         raise InvalidArgumentError(
-            f"precision = {shown(options.precision)}, but OpenVINO cannot compute in it on this CPU"
+            f'precision = "{options.precision}", but OpenVINO cannot compute in it on this CPU'
         )
     if options.threads > 1 and compiled.get_property("INFERENCE_NUM_THREADS") == 1:
         return _compile(graph, replace(options, threads=1))
