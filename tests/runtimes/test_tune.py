@@ -18,8 +18,10 @@ from lodserve_server.cli.samples import Samples
 from lodserve_server.cli.tuning import candidates, choice
 from lodserve_server.cli.tuning.candidates import Candidate, Runtime, candidates_for
 from lodserve_server.cli.tuning.child import Child, ChildError
-from lodserve_server.cli.tuning.conversions import rounded_kernels
+from lodserve_server.cli.tuning.conversions import restore_ports, rounded_kernels
 from lodserve_server.cli.tuning.trial import Shapes, Trial
+from lodserve_server.runtimes.model import ModelOptions, Uninterrupted
+from lodserve_server.runtimes.opening import open_model
 from support.pipelines import RESOURCES, load, onnx_model, scaling_model, write_pipeline
 
 PLUG_IN = """
@@ -252,6 +254,25 @@ def test_ncnn_is_tried_once_its_converter_is_there(monkeypatch):
     monkeypatch.setattr(candidates, "find_pnnx", lambda: "pnnx")
     (found,) = candidates_for(default, runtimes, ["ncnn"], shapes, notes.append)
     assert (found.keys["shapes"], found.keys["outputs"]) == ({"x": [1, 3]}, ["z", "y"])
+
+
+def test_a_model_converted_to_ncnn_gets_the_names_and_shapes_of_its_source(tmp_path):
+    pytest.importorskip("ncnn")
+    param = tmp_path / "m.param"
+    # Both blobs are [1, 8, 2]. That 1 is the batch in out0, and a channel in out1.
+    layers = "Input in0 0 1 in0\nReshape r 1 1 in0 1 0=2 1=8 2=1\nSplit s 1 2 1 out0 out1\n"
+    param.write_text(f"7767517\n3 4\n{layers}")
+    param.with_suffix(".bin").touch()
+    wanted = {"rows": [1, 8, 2], "mask": [1, 1, 8, 2]}
+    nodes = [("Reshape", ["x", f"{name}_shape"], name, {}) for name in wanted]
+    ports = {"x": ("float32", [1, 16])}, {name: ("float32", s) for name, s in wanted.items()}
+    source = onnx_model(nodes, *ports, **{f"{n}_shape": np.array(s) for n, s in wanted.items()})
+    restore_ports(param, onnx.load_from_string(source).graph, {"x": [1, 16]})
+
+    model = open_model(param, ModelOptions(shapes={"x": (1, 16)}, outputs=tuple(wanted)))
+    x = np.arange(16, dtype=np.float32)[None]
+    results = model.run({"x": x}, Uninterrupted())
+    assert [each.tolist() for each in results] == [x.reshape(s).tolist() for s in wanted.values()]
 
 
 @pytest.mark.parametrize(

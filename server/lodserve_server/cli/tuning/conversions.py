@@ -19,7 +19,9 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.cli.tuning.child import ending
 from lodserve_server.machine.kernel_files import read_text
 from lodserve_server.runtimes.extras import import_extra
+from lodserve_server.runtimes.model import ModelOptions
 from lodserve_server.runtimes.onnx_session import import_runtime
+from lodserve_server.runtimes.opening import open_model
 
 MENDED, STATIC, DYNAMIC, NCNN = "mended", "int8", "dynamic-int8", "ncnn"
 
@@ -28,6 +30,7 @@ _WEIGHTED = ("Conv", "ConvTranspose", *_PRODUCTS)
 _QUANTISED = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "MatMulNBits"}
 _PER_CHANNEL_OPSET = 13
 _UNLISTED_WEIGHTS_IR = 4
+_FIRST_AXIS = "-23303=1,0"  # This is how a .param file gives a Squeeze layer the axes [0].
 
 
 def suitable(path: Path) -> list[str]:
@@ -163,8 +166,7 @@ def _after_last_weights(graph: Any) -> list[str]:
 
 def _to_ncnn(model: Any, folder: Path, shapes: Mapping[str, Sequence[int]]) -> list[Path]:
     import_extra("onnx", "tune").save(model, folder / "source.onnx")
-    inputs, outputs = ([p.name for p in ports] for ports in (model.graph.input, model.graph.output))
-    sizes = ",".join(str(list(shapes[name])).replace(" ", "") for name in inputs)
+    sizes = ",".join(str(list(shapes[port.name])).replace(" ", "") for port in model.graph.input)
     command = [find_pnnx() or "pnnx", "source.onnx", f"inputshape={sizes}", "fp16=0"]
     command += [f"ncnnparam={NCNN}.param", f"ncnnbin={NCNN}.bin"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
@@ -172,12 +174,27 @@ def _to_ncnn(model: Any, folder: Path, shapes: Mapping[str, Sequence[int]]) -> l
     if done.returncode or not param.exists():
         last = done.stderr.strip().splitlines()[-1:]
         raise InvalidArgumentError(": ".join([f"pnnx {ending(done.returncode)}", *last]))
-    # pnnx numbers the inputs and outputs, but the pipeline refers to them by name.
-    names = {f"in{number}": name for number, name in enumerate(inputs)}
-    names |= {f"out{number}": name for number, name in enumerate(outputs)}
-    lines = [line.split() for line in param.read_text().splitlines()]
-    for words in lines[2:]:
+    restore_ports(param, model.graph, shapes)
+    return [param, param.with_suffix(".bin")]
+
+
+def restore_ports(param: Path, graph: Any, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Gives the numbered ports in pnnx's file the names and ranks that the ONNX graph's have."""
+    inputs = {f"in{number}": port for number, port in enumerate(graph.input)}
+    outputs = {f"out{number}": port for number, port in enumerate(graph.output)}
+    names = {blob: port.name for blob, port in (inputs | outputs).items()}
+    sizes = {blob: tuple(shapes[names[blob]]) for blob in inputs}
+    squeezes = []
+    for made in open_model(param, ModelOptions(shapes=sizes, outputs=tuple(outputs))).outputs:
+        rank = len(outputs[made.name].type.tensor_type.shape.dim)
+        # pnnx sometimes keeps the batch axis in a blob, and the runtime then adds a second one.
+        if len(made.shape) == rank + 1 and made.shape[1] == 1:
+            blobs = f"blob/{made.name} {names.pop(made.name)}"
+            squeezes.append(f"Squeeze squeeze/{made.name} 1 1 {blobs} {_FIRST_AXIS}")
+    magic, counts, *layers = (line.split() for line in param.read_text().splitlines())
+    for words in layers:
         end = 4 + int(words[2]) + int(words[3])
         words[4:end] = [names.get(blob, f"blob/{blob}") for blob in words[4:end]]
-    param.write_text("".join(" ".join(words) + "\n" for words in lines), "utf-8")
-    return [param, param.with_suffix(".bin")]
+    counts = [str(int(count) + len(squeezes)) for count in counts]
+    lines = [*map(" ".join, [magic, counts, *layers]), *squeezes]
+    param.write_text("\n".join(lines) + "\n", "utf-8")
