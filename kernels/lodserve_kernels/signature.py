@@ -25,7 +25,7 @@ class Slot:
 
     A dtype that is not among `dtypes` is converted to the first one of its kind. `rank` and
     `lod_levels` are the least and the most allowed. Planning may read an input's values only if it
-    `steers_plan`: if it holds indices, or says so with `steers`. An `unrounded` input stays as it
+    `steers_plan`: as `steers` says, or else if it holds indices. An `unrounded` input stays as it
     is if the conversion would round a value, since that could change its operator's answer.
     """
 
@@ -36,14 +36,14 @@ class Slot:
     lod_levels: tuple[int, int] = ANY_DEPTH
     optional: bool = False
     is_list: bool = False
-    steers: bool = False
+    steers: bool | None = None
     shape: tuple[int, ...] | None = None  # -1 for any size.
     usual_levels: int = 0  # Of an input that takes any depth, metadata lists at least so many.
     unrounded: bool = False
 
     @property
     def steers_plan(self) -> bool:
-        return self.steers or set(self.dtypes) <= {"int32", "int64"}
+        return set(self.dtypes) <= {"int32", "int64"} if self.steers is None else self.steers
 
     def check(self, given: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
         if isinstance(given, Tensor):

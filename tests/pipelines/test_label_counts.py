@@ -34,6 +34,13 @@ THREE_CLASSES = [
     TOP,
     NMS,
     NMS.replace("matrix_nms", "multiclass_nms"),
+    NMS.replace('input = "boxes"', 'input = "rows"').replace(
+        "steps.names",
+        'steps.kept = { op = "filter_detections", X = "boxes" }\n'
+        'steps.again = { op = "filter_detections", X = "kept" }\n'
+        'steps.rows = { op = "gather_rows", X = "kept", Index = "again.Index", axis = 0 }\n'
+        "steps.names",
+    ),
     NMS.replace('input = "boxes", column = 0', 'input = "flat"').replace(
         "steps.names",
         'steps.cut = { op = "crop", X = "boxes", offsets = [0, 0], shape = [-1, 1] }\n'

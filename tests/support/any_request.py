@@ -32,7 +32,19 @@ FLOATS += [-100.0, 2.0**31, -(2.0**31), 1e19, -1e19, 3e38, -3e38, 1e300]
 
 # For kernels that neither an operator's example nor a golden case reaches.
 MORE_EXAMPLES = {
-    "decode_center_boxes": [Example({"X": np.full((2, 7, 19), 0.5)}, {"style": "yolov8"})],
+    "decode_center_boxes": [
+        Example({"X": np.full((2, 7, 19), 0.5)}, {"style": "yolov8"}),
+        Example({"X": np.full((2, 7, 19), 0.5)}, {"style": "yolov8", "best_class": True}),
+    ],
+    "filter_detections": [Example({"X": np.full((2, 5, 7), 0.5)}, {"min_size": [0.0, 0.0]})],
+    "gather_rows": [
+        Example({"X": np.ones((2, 3, 5), dtype), "Index": np.int32([7, 0])}, {"axis": 2})
+        for dtype in ("uint8", "float16", "float32", "int64")
+    ],
+    "map_points": [
+        Example({"X": np.ones((3, 5, 2)), "Transform": np.ones((1, 6))}, {"add_score": add})
+        for add in (False, True)
+    ],
     "decode_grid_boxes": [
         Example({"X": np.full((2, 7, 3, 5), 0.5)}, {"style": "fastestdet", "input_size": [48, 80]})
     ],

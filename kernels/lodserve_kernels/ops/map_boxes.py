@@ -1,7 +1,8 @@
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._transforms import CLIP, LOD, TRANSFORM, images_of
 from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import Output, Plan
-from lodserve_kernels.signature import Attr, Example, Slot
+from lodserve_kernels.signature import Example, Slot
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 
@@ -9,16 +10,11 @@ from lodserve_proto.tensor import Tensor
 @operator(
     inputs=[
         Slot("X", "`[K, 4]` or `[K, 6]`: rows that end in (x1, y1, x2, y2).", rank=(2, 2)),
-        Slot(
-            "Transform",
-            "`[N, 6]`: (scale_x, scale_y, offset_x, offset_y, source_width, source_height), "
-            "as `prepare_image` gives.",
-            rank=(2, 2),
-        ),
+        TRANSFORM,
     ],
     outputs=[Slot("Out", "`X`, with its boxes in source pixels.", rank=(2, 2))],
-    attrs=[Attr("clip", bool, "Keeps x from 0 to source_width, and y to source_height.", True)],
-    lod="The last level of `X` has a sequence per image; one image needs none. `Out` keeps it.",
+    attrs=[CLIP],
+    lod=LOD,
     example=Example(
         {"X": [[10.0, 30.0, 60.0, 90.0]], "Transform": [[0.5, 0.5, 0.0, 20.0, 200.0, 120.0]]}
     ),
@@ -33,15 +29,8 @@ def map_boxes(X: Tensor, Transform: Tensor, clip: bool) -> Plan:
     x, transform = X.data, Transform.data
     if x.shape[1] not in (4, 6):
         raise InvalidArgumentError(f"X has shape {list(x.shape)}, but must be [K, 4] or [K, 6]")
-    offsets = X.lod[-1] if X.lod else None
-    images = 1 if offsets is None else len(offsets) - 1
-    if transform.shape != (images, 6):
-        reason = "a row for each sequence of X" if X.lod else "X has no LoD, so it is one image"
-        raise InvalidArgumentError(
-            f"Transform has shape {list(transform.shape)}, but must be [{images}, 6]: {reason}"
-        )
     return Plan(
         {"Out": Output(x.shape, lod=X.lod)},
         "map_boxes",
-        (x, transform, offsets, images, *x.shape, clip),
+        (x, transform, *images_of(X, transform), *x.shape, clip),
     )

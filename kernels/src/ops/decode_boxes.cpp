@@ -32,8 +32,8 @@ Quad load_planes(In<float> first, int64_t stride, int count) {
 // Rows of (box, objectness, classes). `decode(quad, cell)` gives the corners.
 template <class Decode>
 void decode_rows(Context& context, float* boxes, float* scores, In<float> x, Ints shape,
-                 const Level& level, const Decode& decode) {
-  const int64_t total = shape[1], channels = shape[2], classes = channels - 5;
+                 int64_t classes, const Level& level, const Decode& decode) {
+  const int64_t total = shape[1], channels = shape[2];
   for_each_run(context, shape[0], level.cells, channels,
                [&](int64_t image, int64_t first, int count) {
                  const int64_t cell = level.start + first, row = image * total + cell;
@@ -49,25 +49,71 @@ void decode_rows(Context& context, float* boxes, float* scores, In<float> x, Int
                });
 }
 
-void decode_yolov5(Context& context, float* boxes, float* scores, In<float> x, Ints shape) {
-  decode_rows(context, boxes, scores, x, shape, Level{0, 0, shape[1], 1, 1},
+// Writes each cell's best score, and zeros for its other classes. An image's planes start
+// `image_stride` after the last one's in `from`, which may be `scores` itself.
+void keep_best_class(Context& context, float* scores, In<float> from, int64_t image_stride,
+                     int64_t images, int64_t classes, int64_t cells) {
+  if (images == 0 || cells == 0) return;
+  // Long runs of each plane suit the prefetcher, and the best of a run still fits in L1.
+  constexpr int64_t kCells = 1024;
+  constexpr float kNone = -std::numeric_limits<float>::infinity();
+  const int64_t runs = divide_up(cells, kCells);
+  const auto keep = [&](int64_t image, int64_t first, int count) {
+    F32 best[kCells / kLanes];
+    I32 labels[kCells / kLanes];
+    std::fill_n(best, divide_up(count, kLanes), splat(kNone));
+    std::fill_n(labels, divide_up(count, kLanes), I32{});
+    float* to = scores + image * classes * cells + first;
+    for (int64_t label = 0; label < classes; ++label) {
+      const In<float> plane = from + (image * image_stride + label * cells + first);
+      const auto offer = [&](int i, F32 score) {
+        const I32 better = score > best[i];
+        best[i] = better ? score : best[i];
+        labels[i] = better ? I32{} + int32_t(label) : labels[i];
+      };
+      const int whole = count / kLanes, rest = count % kLanes;
+      for (int i = 0; i < whole; ++i) offer(i, load(plane + i * kLanes));
+      if (rest) offer(whole, load_first(plane + whole * kLanes, rest, 0));
+      std::fill_n(to + label * cells, count, 0.f);
+    }
+    for (int at = 0; at < count; ++at) {
+      const float score = best[at / kLanes][at % kLanes];
+      if (score > kNone) to[uint32_t(labels[at / kLanes][at % kLanes]) * cells + at] = score;
+    }
+  };
+  parallel_for(context, images * runs, std::min(cells, kCells) * classes,
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t run = begin; run < end; ++run) {
+                   const int64_t first = run % runs * kCells;
+                   keep(run / runs, first, int(std::min(kCells, cells - first)));
+                 }
+               });
+}
+
+void decode_yolov5(Context& context, float* boxes, float* scores, In<float> x, Ints shape,
+                   int64_t classes, bool best_class) {
+  const int64_t images = shape[0], cells = shape[1];
+  decode_rows(context, boxes, scores, x, shape, classes, Level{0, 0, cells, 1, 1},
               [](const Quad& raw, int64_t) { return corners(raw[0], raw[1], raw[2], raw[3]); });
+  if (best_class) keep_best_class(context, scores, scores, classes * cells, images, classes, cells);
 }
 
 void decode_yolox(Context& context, float* boxes, float* scores, In<float> x, Ints shape,
                   Ints grids) {
   for_each_level(grids, [&](const Level& level) {
-    decode_rows(context, boxes, scores, x, shape, level, [&](const Quad& raw, int64_t cell) {
-      const auto [column, row] = cell_positions(cell, level.width);
-      return corners((column + raw[0]) * level.stride, (row + raw[1]) * level.stride,
-                     exp(raw[2]) * level.stride, exp(raw[3]) * level.stride);
-    });
+    decode_rows(context, boxes, scores, x, shape, shape[2] - 5, level,
+                [&](const Quad& raw, int64_t cell) {
+                  const auto [column, row] = cell_positions(cell, level.width);
+                  return corners((column + raw[0]) * level.stride, (row + raw[1]) * level.stride,
+                                 exp(raw[2]) * level.stride, exp(raw[3]) * level.stride);
+                });
   });
 }
 
-void decode_yolov8(Context& context, float* boxes, float* scores, In<float> x, Ints shape) {
-  const int64_t images = shape[0], channels = shape[1], cells = shape[2], classes = channels - 4;
-  if (cells == 0) return;
+void decode_yolov8(Context& context, float* boxes, float* scores, In<float> x, Ints shape,
+                   int64_t classes, bool best_class) {
+  const int64_t images = shape[0], channels = shape[1], cells = shape[2];
+  if (images == 0 || cells == 0) return;
   for_each_run(context, images, cells, 4, [&](int64_t image, int64_t first, int count) {
     for (int64_t cell = first; cell < first + count; cell += kLanes) {
       const int lanes = lanes_for(cells - cell);
@@ -76,10 +122,14 @@ void decode_yolov8(Context& context, float* boxes, float* scores, In<float> x, I
                   corners(raw[0], raw[1], raw[2], raw[3]));
     }
   });
+  if (best_class) {
+    return keep_best_class(context, scores, x + 4 * cells, channels * cells, images, classes,
+                           cells);
+  }
   parallel_for(context, images * classes, cells, [&](int64_t plane, int64_t end) {
     while (plane < end) {
       const int64_t image = plane / classes, stop = std::min(end, (image + 1) * classes);
-      const In<float> from = x + (plane + 4 * (image + 1)) * cells;
+      const In<float> from = x + (plane + image * (channels - classes) + 4) * cells;
       std::memcpy(scores + plane * cells, from.address(), (stop - plane) * cells * sizeof(float));
       plane = stop;
     }

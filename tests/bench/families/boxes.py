@@ -33,6 +33,34 @@ def rows():
     transform = np.float32([[1 / 3, 1 / 3, 0, 140, 1920, 1080]] * 4)
     peer = peers.numpy(heads.map_boxes, found.data, transform, lengths)
     yield Row("map_boxes", "4 images of 100", {"X": found, "Transform": transform}, peers=[peer])
+    yield from kept_rows(found, transform, lengths)
+
+
+def kept_rows(found, transform, lengths):
+    points = Tensor.from_lengths(640 * uniform(400, 17, 3), lengths)
+
+    def map_points():
+        t, out = np.repeat(transform, lengths, 0)[:, None], points.data.copy()
+        np.clip((out[..., :2] - t[..., 2:4]) / t[..., :2], 0, t[..., 4:], out=out[..., :2])
+        return out
+
+    inputs = {"X": points, "Transform": transform}
+    yield Row("map_points", "400 poses", inputs, peers=[peers.numpy(map_points)])
+
+    head, index = uniform(1, 56, 8400), data.rng().integers(0, 8400, (100, 1), np.int32)
+    peer = peers.numpy(lambda: head[0, 5:].take(index[:, 0], 1).T.reshape(-1, 17, 3))
+    attrs = {"axis": 2, "columns": [5, 56], "shape": [17, 3]}
+    yield Row("gather_rows", "100 poses of 8400", {"X": head, "Index": index}, attrs, peers=[peer])
+
+    rows = uniform(300, 6)
+    rows[:, 0] = np.arange(300) % 8
+
+    def filter_detections():
+        kept = rows[(rows[:, 1] > 0.25) & ((rows[:, 0] == 0) | (rows[:, 0] == 2))]
+        return kept[np.argsort(-kept[:, 1], kind="stable")]
+
+    attrs, peer = {"classes": [0, 2], "min_score": 0.25}, peers.numpy(filter_detections)
+    yield Row("filter_detections", "300 by class and score", {"X": rows}, attrs, peers=[peer])
 
 
 def uniform(*shape):
