@@ -16,6 +16,7 @@ from click.testing import CliRunner
 from lodserve_server.cli import main
 from lodserve_server.cli.samples import Samples
 from lodserve_server.cli.tuning import candidates, choice
+from lodserve_server.cli.tuning.agreement import Agreement
 from lodserve_server.cli.tuning.candidates import Candidate, Runtime, candidates_for
 from lodserve_server.cli.tuning.child import Child, ChildError
 from lodserve_server.cli.tuning.conversions import restore_ports, rounded_kernels
@@ -287,6 +288,16 @@ def test_a_model_converted_to_ncnn_gets_the_names_and_shapes_of_its_source(tmp_p
 def test_only_a_clear_gain_wins(rounds, best):
     timed = [Candidate("", {}, seconds=float(np.median(r)), rounds=r) for r in rounds]
     assert choice.winner(timed, timed[:1]) is timed[best]
+
+
+@pytest.mark.parametrize(("seconds", "best"), [(5.1, "exact"), (5.2, "lossy")])
+def test_a_tie_in_time_goes_to_the_better_agreement(seconds, best):
+    rows = {"default": (10, 1.0), "lossy": (5, 0.951), "exact": (seconds, 0.99999)}
+    timed = [
+        Candidate(name, {}, seconds=s, rounds=[s] * 4, agreements=[Agreement("y", "values", a, 0)])
+        for name, (s, a) in rows.items()
+    ]
+    assert choice.winner(timed, timed[:1]).title == best
 
 
 def test_a_current_setting_that_is_slower_than_the_default_gives_way():

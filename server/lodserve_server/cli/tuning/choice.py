@@ -11,6 +11,8 @@ _FINALIST_RATIO = 1.6
 # A smaller gain is not worth a change, and leaves the incumbent within 5% of the best.
 _CLEAR_RATIO = 0.955
 _SHARE_OF_ROUNDS = 0.75
+# Times this close differ by little more than noise, which is not worth a loss of agreement.
+_TIE_RATIO = 1.03
 
 
 def finalists(candidates: Sequence[Candidate], incumbents: Sequence[Candidate]) -> list[Candidate]:
@@ -25,7 +27,13 @@ def winner(timed: Sequence[Candidate], incumbents: Sequence[Candidate]) -> Candi
     for other in incumbents[1:]:
         kept = other if _is_clearly_faster(other, kept) else kept
     clear = [each for each in timed if all(_is_clearly_faster(each, one) for one in incumbents)]
-    return min(clear, key=lambda each: each.seconds, default=kept)
+    tied = [one for one in clear if all(one.seconds <= _TIE_RATIO * each.seconds for each in clear)]
+    return min(tied, key=lambda each: (-_least_agreement(each), each.seconds), default=kept)
+
+
+def _least_agreement(candidate: Candidate) -> float:
+    """The value is rounded, so that float32's own errors decide nothing."""
+    return round(min((each.value for each in candidate.agreements), default=1.0), 3)
 
 
 def _is_clearly_faster(one: Candidate, other: Candidate) -> bool:
