@@ -300,6 +300,14 @@ def test_a_tie_in_time_goes_to_the_better_agreement(seconds, best):
     assert choice.winner(timed, timed[:1]).title == best
 
 
+def test_a_winner_is_never_shown_as_slower_than_the_default():
+    default = Candidate("", {}, rounds=[10, 10, 10, 20, 20])
+    other = Candidate("", {}, rounds=[9, 9, 15, 18, 18])
+    assert choice.winner([default, other], [default]) is other
+    assert choice.paired_seconds(default, default) == 10
+    assert choice.paired_seconds(other, default) == pytest.approx(9)
+
+
 def test_a_current_setting_that_is_slower_than_the_default_gives_way():
     current, default, other = (Candidate("", {}, seconds=s, rounds=[s] * 4) for s in (20, 10, 9.9))
     assert choice.winner([current, default, other], [current, default]) is default

@@ -36,7 +36,16 @@ def _least_agreement(candidate: Candidate) -> float:
     return round(min((each.value for each in candidate.agreements), default=1.0), 3)
 
 
+def paired_seconds(one: Candidate, default: Candidate) -> float:
+    """Compares within each round, since two medians may come from rounds of different load."""
+    return median(default.rounds) * median(_ratios(one, default))
+
+
+def _ratios(one: Candidate, other: Candidate) -> list[float]:
+    return [own / theirs for own, theirs in zip(one.rounds, other.rounds, strict=True)]
+
+
 def _is_clearly_faster(one: Candidate, other: Candidate) -> bool:
-    ratios = [own / theirs for own, theirs in zip(one.rounds, other.rounds, strict=True)]
+    ratios = _ratios(one, other)
     wins = sum(ratio < 1 for ratio in ratios)
     return median(ratios) <= _CLEAR_RATIO and wins >= _SHARE_OF_ROUNDS * len(ratios)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from tempfile import mkdtemp
 
 from lodserve_proto.errors import InvalidArgumentError
@@ -251,7 +251,7 @@ class Search:
                 each.error = str(error)
                 return False
         for each in finalists:
-            each.seconds = median(each.rounds)
+            each.seconds = choice.paired_seconds(each, step.candidates[0])
         return True
 
     def _model(self, step: str) -> Path:
