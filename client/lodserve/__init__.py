@@ -12,6 +12,7 @@ from lodserve._client import Client
 from lodserve._credentials import TLS
 from lodserve._frames import FrameResult
 from lodserve._messages import Result
+from lodserve_proto.detections import Detections
 from lodserve_proto.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -32,6 +33,7 @@ __all__ = [
     "CancelledError",
     "Client",
     "DeadlineExceededError",
+    "Detections",
     "FrameResult",
     "InternalError",
     "InvalidArgumentError",

@@ -15,6 +15,7 @@ from lodserve_proto.constants import (
     STREAM_WINDOW_FRAMES,
     STREAM_WINDOW_LATEST_FRAMES,
 )
+from lodserve_proto.detections import Detections
 from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveError
 from lodserve_proto.image_objects import has_image_objects
 from lodserve_proto.tensor import Input
@@ -36,6 +37,11 @@ class FrameResult(Result):
 
     def __init__(self, index: int) -> None:
         self.index = index
+
+    def detections(self, *, sort: bool = True) -> list[Detections]:
+        if self.error or self.dropped:
+            self.__missing__("Out")
+        return super().detections(sort=sort)
 
     def __missing__(self, slot: str) -> NoReturn:
         if self.error:

@@ -6,16 +6,17 @@ from typing import Any, NoReturn
 from lodserve._shared import SharedArrays
 from lodserve_proto import codec
 from lodserve_proto.attributes import as_attributes
+from lodserve_proto.detections import Outputs
 from lodserve_proto.dtypes import TEXT, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.image_objects import has_image_objects, with_images_encoded
 from lodserve_proto.payload import pack_text
-from lodserve_proto.tensor import Input, Tensor, Tensors, as_tensors
+from lodserve_proto.tensor import Input, Tensors, as_tensors
 from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse, RunStreamResponse
 from lodserve_proto.wording import unknown_name
 
 
-class Result(dict[str, Tensor]):
+class Result(Outputs):
     """A call's outputs by slot. `timings` holds the seconds it spent in each server stage.
 
     `version` is a digest of the pipeline's files that answered, or lodserve's for an operator.

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lodserve_proto.attributes import as_attributes
+from lodserve_proto.detections import Outputs
 from lodserve_proto.errors import InternalError, LodserveError
 from lodserve_proto.image_objects import has_image_objects, with_images_encoded
-from lodserve_proto.tensor import Input, Tensor, as_tensors
+from lodserve_proto.tensor import Input, as_tensors
 from lodserve_server.calls.resources import resources_for
 from lodserve_server.machine.core_plan import plan_cores
 from lodserve_server.machine.defaults import default_settings
@@ -15,7 +16,7 @@ from lodserve_server.pipelines.folder import PipelineFolder
 from lodserve_server.pipelines.proving import load_and_prove
 
 
-class LocalResult(dict[str, Tensor]):
+class LocalResult(Outputs):
     """A call's outputs by slot. `version` is the digest that a server gives the same files."""
 
     version: str

@@ -9,7 +9,19 @@ import click
 from lodserve_proto.errors import LodserveError
 
 # Each command is a function of this name, in a module of the same name.
-COMMANDS = ["serve", "ops", "call", "init", "check", "tune", "status", "health", "doctor", "bench"]
+COMMANDS = [
+    "serve",
+    "ops",
+    "call",
+    "watch",
+    "init",
+    "check",
+    "tune",
+    "status",
+    "health",
+    "doctor",
+    "bench",
+]
 
 
 class _LazyGroup(click.Group):

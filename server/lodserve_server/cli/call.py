@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from lodserve_proto.detections import has_text_lines
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.cli import detections, tensor_files
 from lodserve_server.cli.call_arguments import (
@@ -40,7 +41,7 @@ from lodserve_server.pipelines.image_formats import images_in
     "--draw",
     "picture",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Save the image with a detector's boxes, as .png, .jpg, .webp or .avif.",
+    help="Save the image with its detections, as .png, .jpg, .webp or .avif.",
 )
 @address_option
 @access_options
@@ -86,27 +87,28 @@ def call(
         result = client.run(target, inputs, values, outputs=only)
         if path:
             tensor_files.save(path, result)
-        is_detector = images and (picture or "Labels" in result)
-        found = detections.read_detections(result, len(images)) if is_detector else None
-        if picture:
-            if found is None:
-                raise InvalidArgumentError(
-                    "--draw needs an output Out of [K, 6] with a sequence for each image, "
-                    f"but got {'; '.join(heading(*output) for output in result.items())}"
-                )
+        found = None
+        try:
+            if images and (picture or result.keys() & {"Labels", "Text", "TrackIds"}):
+                found = detections.for_images(result, len(images))
+        except InvalidArgumentError as error:
+            if picture:
+                raise error.within("--draw") from None
+        is_text = has_text_lines(result)
+        if picture and found:
             for drawing in zip(pictures, images, found, strict=True):
-                detections.draw(*drawing)
+                detections.save_picture(*drawing, is_text=is_text)
     if as_json:
         print_json(tensor_files.json_document(result), indent=None)
         return
     if found is not None:
         titles = files if len(files) == len(found) else [f"{slot}[{n}]" for n in range(len(found))]
         for title, rows in zip(titles, found, strict=True):
-            detections.print_detections(str(title), rows)
+            detections.print_detections(str(title), rows, is_text=is_text)
     if path:
         print_lines([*(heading(*output) for output in result.items()), f"Saved to {path}"])
     else:
-        for name, tensor in result.items():
-            if found is None or name not in detections.SLOTS:
-                print_lines([heading(name, tensor), *value_lines(tensor)])
+        untabled = result if found is None else detections.beyond_table(result)
+        for name, tensor in untabled.items():
+            print_lines([heading(name, tensor), *value_lines(tensor)])
     print_lines(f"Drew {each}" for each in pictures)

@@ -1,31 +1,21 @@
-"""A detector's result, as a table and as boxes on its images."""
+"""A detector's result, as a table and drawn on its images."""
 
-import colorsys
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from lodserve_proto.codec import image_slots
+from lodserve_proto.detections import Detections, has_text_lines, other_outputs, read_detections
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.v1.target_pb2 import Target
 from lodserve_server.cli.tensor_files import replacing
-from lodserve_server.cli.terminal import escaped, print_lines, print_table
+from lodserve_server.cli.terminal import print_lines, print_table
 from lodserve_server.pipelines.image_formats import ImageSource, is_file
 
-SLOTS = ("Out", "Labels")
-
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".avif": "AVIF"}
-
-
-class Detection(NamedTuple):
-    label: str
-    class_id: float
-    score: float
-    box: list[float]
 
 
 def image_slot(target: Target) -> str:
@@ -46,66 +36,50 @@ def picture_paths(path: Path, count: int, sources: Sequence[Path]) -> list[Path]
     return paths
 
 
-def read_detections(result: Mapping[str, Tensor], images: int) -> list[list[Detection]] | None:
-    """Returns each image's detections, or None unless `Out` is [K, 6] with a sequence per image."""
-    out, labels = map(result.get, SLOTS)
-    if out is None or out.data.shape[1:] != (6,) or out.data.dtype.kind != "f":
-        return None
-    rows = out.data.tolist()
-    offsets = out.lod[-1].tolist() if out.lod else [0, len(rows)]
-    if len(offsets) != images + 1 or (labels is not None and labels.data.shape != (len(rows),)):
-        return None
-    names = [f"class {row[0]:g}" for row in rows] if labels is None else labels.data.tolist()
-    found = [Detection(str(n), r[0], r[1], r[2:]) for n, r in zip(names, rows, strict=True)]
-    return [found[offsets[index] : offsets[index + 1]] for index in range(images)]
+def for_images(result: Mapping[str, Tensor], count: int) -> list[Detections]:
+    """Keeps the served order, which is a page's reading order and that of the other outputs."""
+    found = read_detections(result, sort=False)
+    if len(found) != count:
+        raise InvalidArgumentError(
+            f"detections need Out to have a sequence for each image ({count}), "
+            f"but it has {len(found)}"
+        )
+    return found
 
 
-def print_detections(title: str, found: Sequence[Detection]) -> None:
+def print_detections(title: str, found: Detections, *, is_text: bool) -> None:
     print_lines([f"{title}: {len(found) or 'no'} detection{'s' * (len(found) != 1)}"])
+    columns = {
+        "Text" if is_text else "Label": found.labels.tolist(),
+        "Score": [f"{score:.3f}" for score in found.scores],
+    }
+    for side, edges in zip(("Left", "Top", "Right", "Bottom"), found.boxes.T, strict=True):
+        columns[side] = [f"{edge:.0f}" for edge in edges]
+    if found.track_ids is not None:
+        columns["Track"] = [number if number >= 0 else "-" for number in found.track_ids]
+    if found.mask_runs is not None:
+        columns["Mask pixels"] = [np.sum(runs[:, 2] - runs[:, 1]) for runs in found.mask_runs]
     if found:
-        rows = ([d.label, f"{d.score:.3f}", *(f"{edge:.0f}" for edge in d.box)] for d in found)
-        print_table(["Label", "Score", "Left", "Top", "Right", "Bottom"], rows)
+        print_table(list(columns), zip(*columns.values(), strict=True))
 
 
-def draw(path: Path, image: ImageSource, found: Sequence[Detection]) -> None:
-    """Saves the image with its boxes. Lines and text scale with it; better scores lie on top."""
-    from PIL import Image, ImageDraw, ImageFont
+def beyond_table(result: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the outputs that `print_detections` does not show."""
+    slots = {"Keypoints", "Corners", *other_outputs(result)}
+    if has_text_lines(result):
+        slots.remove("Corners")  # A page's corners would push its text off the screen.
+    return {slot: tensor for slot, tensor in result.items() if slot in slots}
 
+
+def save_picture(path: Path, image: ImageSource, found: Detections, *, is_text: bool) -> None:
+    from PIL import Image
+
+    from lodserve_server.cli.drawing import draw
     from lodserve_server.pipelines.image_decoding import EncodedImage
 
     pixels = EncodedImage(image, "the image").decode()[0] if is_file(image) else image
     channels = np.atleast_3d(pixels)[..., :3].astype(np.uint8)
     picture = Image.fromarray(np.broadcast_to(channels, (*channels.shape[:2], 3)))
-    pen, longest = ImageDraw.Draw(picture), max(picture.size)
-    font, width = ImageFont.load_default(max(longest // 36, 11)), max(longest // 250, 2)
-    drawable = sorted((d for d in found if np.isfinite([d.class_id, *d.box]).all()), key=_score)
-    corners = [
-        np.sort(np.clip(np.reshape(d.box, (2, 2)), 0, np.subtract(picture.size, 1)), axis=0)
-        for d in drawable
-    ]
-    for detection, box in zip(drawable, corners, strict=True):
-        pen.rectangle(box.ravel().tolist(), outline=_colour(detection), width=width)
-    tags: list[tuple[float, float, float, float]] = []
-    for detection, ((left, top), _) in zip(drawable[::-1], corners[::-1], strict=True):
-        text = f"{escaped(detection.label)} {detection.score:.2f}"
-        across, down = np.add(pen.textbbox((0, 0), text, font)[2:], 2 * width)
-        x, y = max(min(left, picture.width - across), 0), top - down if top >= down else top
-        # Move the tag below any tag that it would overlap.
-        for x1, y1, x2, y2 in sorted(tags, key=lambda tag: tag[1]):
-            if x < x2 and x1 < x + across and y < y2 and y1 < y + down:
-                y = y2
-        tags.append((x, y, x + across, y + down))
-        pen.rectangle(tags[-1], _colour(detection))
-        pen.text((x + width, y + width // 2), text, "black", font)
+    draw(picture, found, is_text=is_text)
     with replacing(path) as file:
         picture.save(file, _FORMATS[path.suffix.lower()], quality=88)
-
-
-def _score(detection: Detection) -> float:
-    return detection.score
-
-
-def _colour(detection: Detection) -> tuple[int, ...]:
-    """Steps of the golden ratio keep the hues of nearby classes apart."""
-    hue = (detection.class_id * 0.618034 + 0.15) % 1
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.6, 1))

@@ -8,13 +8,20 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image
 
-from lodserve_kernels._native import stop_if_cancelled
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, LodserveError
 from lodserve_proto.image_objects import orientation_of
 from lodserve_server.pipelines.image_formats import WHITE, Colour, ImageSource, format_of
 from lodserve_server.pipelines.image_readers import READERS, lacks_decoder
 from lodserve_server.pipelines.memory import Reservation
+
+try:
+    from lodserve_kernels._native import stop_if_cancelled
+except ModuleNotFoundError:
+
+    def stop_if_cancelled() -> None:
+        """A client-only install decodes only for `call --draw`, which nothing cancels."""
+
 
 # Each EXIF orientation maps to the transform that makes the image upright. Orientations 5 to 8 swap
 # its width and height.

@@ -1,0 +1,1 @@
+"""The parts of `lodserve watch`. `source` and `recording` need the extra `video`."""
