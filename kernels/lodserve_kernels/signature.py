@@ -140,6 +140,11 @@ class Attr:
         return self.default is None and not self.optional
 
     @property
+    def value_if_absent(self) -> Attribute | None:
+        """The default, in the form that `check` gives."""
+        return self.default
+
+    @property
     def type_name(self) -> str:
         return _TYPE_NAMES[self.kind] + (" list" if self.is_list else "")
 
@@ -207,7 +212,7 @@ class Signature:
         self.example = example
         self.required = [slot.name for slot in inputs if not slot.optional]
         self.required += [attr.name for attr in attrs if attr.required]
-        self._defaults = dict.fromkeys(self.inputs) | {attr.name: attr.default for attr in attrs}
+        self._defaults = dict.fromkeys(self.inputs) | {a.name: a.value_if_absent for a in attrs}
 
     def check(self, inputs: Tensors, attrs: Mapping[str, Attribute]) -> dict[str, Any]:
         """Every input and attribute by name, converted, with defaults or None for the absent."""

@@ -13,12 +13,12 @@ from lodserve_server.cli.terminal import escaped, print_lines
 @click.command()
 @click.argument("model", type=click.Path(exists=True, path_type=Path))
 @click.argument("folder", metavar="[DIR]", required=False, type=click.Path(path_type=Path))
-@click.option("--raw", is_flag=True, help="Take tensors, even for an input shaped like an image.")
+@click.option("--raw", is_flag=True, help="Take and give the model's own tensors.")
 @click.option(
     "--labels",
     metavar="FILE",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="The class names, for a classifier's best five or a Paddle detector's boxes.",
+    help="The class names of a classifier or a detector, in place of the model's own.",
 )
 @click.option("--runtime", metavar="NAME", help="What runs the model. By default its suffix says.")
 def init(
@@ -28,6 +28,7 @@ def init(
 
     MODEL is an .onnx, .ort, .xml, .param, .tflite or .pdmodel file, or a folder with one. DIR gets
     a pipeline.toml and a copy of the model. Its name, by default MODEL's, becomes the pipeline's.
+    An export of Ultralytics gets its whole pipeline, with its labels.
     """
     isa.current()  # This raises a clear error in an install without the kernels.
     from lodserve_server.cli.starting.model_files import copy, find_model

@@ -13,7 +13,10 @@ from lodserve_proto.dtypes import NUMERIC, TEXT, Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.wording import shown, unknown_name
+from lodserve_server.pipelines.class_attrs import ClassAttr
 from lodserve_server.pipelines.image_formats import WHITE, Colour
+from lodserve_server.pipelines.scope import Scope
+from lodserve_server.pipelines.steps.labels import read_labels
 from lodserve_server.pipelines.table import Table, inside
 
 _TYPES = ("image", *NUMERIC, *TEXT)
@@ -110,13 +113,17 @@ def _example(table: Table, kind: str, shape: list[int]) -> Array:
     return np.full(sizes, texts.get(kind, 0), object if kind in TEXT else kind)
 
 
-def read_attr(name: str, value: object) -> tuple[Attr, bool]:
+def read_attr(name: str, value: object, scope: Scope) -> tuple[Attr, bool]:
     """Returns the attribute, and whether its type was stated rather than taken from its default."""
-    keys = ["default", "type", "doc", "minimum", "maximum", "choices"]
+    keys = ["default", "type", "doc", "minimum", "maximum", "choices", "labels"]
     table = Table(value if isinstance(value, dict) else {"default": value}, keys)
     default = as_attributes({name: table.values.get("default")}).get(name)
     if default is None:
         raise InvalidArgumentError("the key default is missing")
+    if labels := table.find("labels", str):
+        table.allow(["default", "doc", "labels"])
+        names = read_labels(scope.file(labels))
+        return ClassAttr.of(name, table.get("doc", ""), default, names), True
     stated = table.find("type", str)
     if stated is not None:
         is_list, kind = stated.endswith(" list"), _ATTR_KINDS.get(stated.removesuffix(" list"))

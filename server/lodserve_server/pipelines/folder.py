@@ -21,7 +21,7 @@ from lodserve_server.runtimes.opening import weight_files
 # The inode, size and change time of each file, by its relative name.
 Stamps = dict[str, tuple[int, int, int]]
 
-# The keys of a step that name a file.
+# The keys of a step or an attribute that name a file.
 _FILE_KEYS = ("model", "python", "labels", "tokenizer")
 _MOST_FILES = 5000
 _FIRST_ATTEMPTS = 3
@@ -156,13 +156,14 @@ class PipelineFolder:
         )
 
     def _named_files(self) -> tuple[str, ...]:
-        """The files that the steps name count even if they are hidden or outside the folder."""
+        """A file that pipeline.toml names counts even if it is hidden or outside the folder."""
         if (stamps := self._stamp([FILE_NAME])) != self._named[0]:
             names, models = [FILE_NAME], {}
             # Loading reports what is wrong with the file.
             with suppress(InvalidArgumentError, ValueError, RecursionError, AttributeError):
-                steps = tomllib.loads(read_text(self.path / FILE_NAME) if stamps else "")
-                for step in steps.get("steps", {}).values():
+                document = tomllib.loads(read_text(self.path / FILE_NAME) if stamps else "")
+                attrs = [a for a in document.get("attrs", {}).values() if isinstance(a, dict)]
+                for step in [*document.get("steps", {}).values(), *attrs]:
                     files = {
                         key: os.path.normpath(step[key].replace("\\", "/").partition(":")[0])
                         for key in _FILE_KEYS

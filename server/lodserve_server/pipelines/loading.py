@@ -188,7 +188,7 @@ def _read_attrs(document: Table, scope: Scope) -> None:
     for name, value in document.get("attrs", dict[str, object]()).items():
         with inside(f"attribute {name}"):
             _check_name(name, scope)
-            scope.attrs[name], is_typed = read_attr(name, value)
+            scope.attrs[name], is_typed = read_attr(name, value, scope)
             if not is_typed:
                 scope.untyped_attrs.add(name)
 
@@ -238,7 +238,7 @@ def _read_batching(document: Table, steps: dict[str, Step], scope: Scope) -> Bat
         if not 0 <= wait <= 60_000:
             raise InvalidArgumentError(f"max_wait_ms = {wait}, but must be from 0 to 60000")
         axes = {
-            name: scope.attrs[name].default
+            name: scope.attrs[name].value_if_absent
             for step in steps.values()
             if isinstance(step, OperatorStep)
             for key, name in step.attrs.variable.items()

@@ -10,6 +10,7 @@ from lodserve_kernels.signature import Attr, Slot
 from lodserve_proto.attributes import Attribute, as_attributes
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import shown, unknown_name
+from lodserve_server.pipelines.class_attrs import ClassAttr
 from lodserve_server.pipelines.findings import Findings
 from lodserve_server.pipelines.memory import Reservation
 
@@ -111,6 +112,13 @@ class Scope:
     def adopt(self, name: str, declared: Attr) -> None:
         """Narrows a pipeline's attribute to the type and range of the operator's attribute."""
         own = self.attrs[name]
+        if isinstance(own, ClassAttr):
+            if (declared.kind, declared.is_list) != (int, own.is_list):
+                given = "a list of class numbers" if own.is_list else "one class number"
+                raise InvalidArgumentError(
+                    f"${name} gives {given}, but {declared.name} is of type {declared.type_name}"
+                )
+            return
         default = None if own.default is None else declared.check(own.default)
         if name in self.untyped_attrs:
             self.untyped_attrs.remove(name)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lodserve_proto.dtypes import NUMPY_DTYPES
+from lodserve_proto.dtypes import NUMPY_DTYPES, Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.cli.starting.draft import Draft, quoted
 from lodserve_server.pipelines.probes.common import varied
@@ -31,8 +31,8 @@ class Classifier:
         if not self.gives_probabilities:
             op = 'op = "softmax"  # Leave this step out if the model ends in a sigmoid.'
             scores = draft.add_step("softmax", [op, f"X = {quoted(scores)}"])
-        k = min(self.classes, _TOP_CLASSES)
-        best = draft.add_step("best", ['op = "top_k"', f"X = {quoted(scores)}", f"k = {k}"])
+        draft.attrs["k"] = str(min(self.classes, _TOP_CLASSES))
+        best = draft.add_step("best", ['op = "top_k"', f"X = {quoted(scores)}", 'k = "$k"'])
         lines = [f"labels = {quoted(self.labels)}", f'input = "{best}.Indices"']
         draft.outputs["Labels"] = quoted(draft.add_step("names", lines))
         draft.outputs |= {"Scores": f'"{best}.Out"', "Classes": f'"{best}.Indices"'}
@@ -55,8 +55,11 @@ def as_classifier(model: Model, labels: str) -> Classifier:
         raise InvalidArgumentError(f"its output is {list(scores[0].shape)}, not [N, classes]")
     if result.shape[1] < 2:
         raise InvalidArgumentError("its output has one score, not one for each class")
-    sums_to_one = result.min() >= 0 and np.allclose(result.sum(1, np.float64), 1, atol=1e-2)
-    return Classifier(scores[0].name, result.shape[1], bool(sums_to_one), labels)
+    return Classifier(scores[0].name, result.shape[1], sums_to_one(result), labels)
+
+
+def sums_to_one(scores: Array) -> bool:
+    return bool(scores.min() >= 0 and np.allclose(scores.sum(1, np.float64), 1, atol=1e-2))
 
 
 def _shape(port: ModelPort) -> list[int]:

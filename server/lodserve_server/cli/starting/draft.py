@@ -21,6 +21,7 @@ class Draft:
     outputs: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)  # `init` prints these.
     prepare: str | None = None  # The step that prepares the first image input.
+    detections: str | None = None  # A detector's final `[K, 6]` rows.
 
     def fresh(self, wanted: str) -> str:
         """A name that is easy to type, and that no other has."""
@@ -37,6 +38,9 @@ class Draft:
         name = self.fresh(wanted)
         self.steps.append(f"# {comment}\n" * bool(comment) + _section(f"steps.{name}", lines))
         return name
+
+    def add_output(self, name: str, value: str, doc: str) -> None:
+        self.outputs[name] = f"{{ from = {quoted(value)}, doc = {quoted(doc)} }}"
 
     def text(self) -> str:
         head = f"format = {FORMAT}\ndoc = {quoted(self.doc)}\n"

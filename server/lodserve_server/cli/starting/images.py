@@ -23,6 +23,8 @@ class Preparation:
     scale: float = _UNIT_SCALE
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
+    sampling: str = "bilinear"
+    decodes_as_opencv: bool = False  # At full size, and with any alpha dropped.
 
 
 @dataclass(frozen=True)
@@ -43,16 +45,22 @@ class ImageInput:
         """Adds the input and its step, and returns the step's name."""
         name = draft.fresh("Image")
         draft.inputs[name] = '"image"'
+        if known.decodes_as_opencv:
+            draft.inputs[name] = (
+                '{ type = "image", background = "none", reduce = false }'
+                "  # reduce = true decodes a large JPEG faster, and shifts the scores a little."
+            )
         is_guess = -1 in self.sides and not known.size
         note = "A guess: the model leaves it open." if is_guess else "The model fixes it."
         if -1 in self.sides and known.size:
             note = "The model leaves it open."
         fit = f'fit = "{known.fit}"'
-        if known.fit == "stretch":
+        if known.fit == "stretch" and not known.source:
             fit += '  # Or "letterbox", as most detectors want, or "center_crop" for classifiers.'
         lines = ['op = "prepare_image"', f'Image = "{name}"']
         lines += [f"size = {size}  # Height and width. {note}", f'layout = "{self.layout}"', fit]
         lines += [f"short_side = {known.short_side}"] * bool(known.short_side)
+        lines += [f'sampling = "{known.sampling}"'] * (known.sampling != "bilinear")
         comment = "A model's file does not say how its images were prepared in training."
         comment = f"These values follow {known.source}." if known.source else f"{comment} Match it."
         step = draft.add_step("prepare", lines + self._values(known), comment)

@@ -43,12 +43,21 @@ def name_in(folder: Path, source: Path, usual: str) -> str:
     return source.name if source.parent.resolve() == folder.resolve() else usual
 
 
-def copy(sources: dict[Path, Path]) -> None:
+def copy(sources: dict[Path, Path | bytes]) -> None:
     """Copies each source to its path. Copies nothing if that would replace a different file."""
     for path, source in sources.items():
-        if lexists(path) and not filecmp.cmp(path, source, shallow=False):
+        if lexists(path) and not _holds(path, source):
             raise InvalidArgumentError(f"{path} already exists; choose another folder")
     for path, source in sources.items():
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, path)
+            if isinstance(source, bytes):
+                path.write_bytes(source)
+            else:
+                shutil.copyfile(source, path)
+
+
+def _holds(path: Path, source: Path | bytes) -> bool:
+    if isinstance(source, bytes):
+        return path.read_bytes() == source
+    return filecmp.cmp(path, source, shallow=False)

@@ -60,6 +60,7 @@ class PaddleNms:
             lines += [f'Transform = "{draft.prepare}.Transform"']
             lines += ["clip = false  # true keeps each box inside its image."]
             rows, units = draft.add_step("boxes", lines), " in the image's pixels"
+        draft.detections = rows
         draft.outputs["Out"] = f'"{rows}"  # [K, 6]: class, score, x1, y1, x2, y2{units}'
         draft.outputs |= {name: f'"{nms}.{name}"' for name in self.results}
         if self.labels:

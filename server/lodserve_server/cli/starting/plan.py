@@ -1,25 +1,34 @@
 """Opens a model, and decides what its pipeline's folder gets. Writes nothing."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.cli.starting.classifier import as_classifier
-from lodserve_server.cli.starting.draft import Head, listed, quoted
+from lodserve_server.cli.starting.draft import Head, key, listed, quoted
 from lodserve_server.cli.starting.images import Preparation
 from lodserve_server.cli.starting.model_files import name_in
 from lodserve_server.cli.starting.paddle_export import find_config, read_config
 from lodserve_server.cli.starting.paddle_nms import CannotCutError, PaddleNms, find_nms
 from lodserve_server.cli.starting.starter import Starter
+from lodserve_server.cli.starting.ultralytics.export import Export, fixed_shapes, sample
+from lodserve_server.cli.starting.ultralytics.metadata import Metadata, read_metadata
+from lodserve_server.cli.starting.ultralytics.tasks import head_for, preparation_for
+from lodserve_server.pipelines.steps.labels import read_labels
 from lodserve_server.runtimes.model import Model, ModelOptions
 from lodserve_server.runtimes.opening import open_model, runtime_for
+
+
+class WrongLabelsError(InvalidArgumentError):
+    """Unlike odd metadata, a wrong --labels stops the command."""
 
 
 class Plan:
     def __init__(
         self, path: Path, folder: Path, runtime: str | None, labels: Path | None, *, raw: bool
     ) -> None:
-        self.files: dict[Path, Path] = {}  # The source of each file, by its path in the folder.
+        self.files: dict[Path, Path | bytes] = {}  # Each file's source or content, by its path.
         self.remarks: list[str] = []
         self._folder, self._raw = folder, raw
         model, name = open_model(path, runtime=runtime), runtime or runtime_for(path)
@@ -35,6 +44,22 @@ class Plan:
         self.remarks += [f"Warning: {each}." for each in model.warnings]
         preparation, own_labels = self._read_config(path)
         head: Head | None = nms
+        try:
+            if metadata := read_metadata(path, model):
+                if name == "ncnn" and (shapes := fixed_shapes(model, metadata)):
+                    model = open_model(path, ModelOptions(shapes=shapes), runtime)
+                    pairs = (f"{key(port)} = {list(shape)}" for port, shape in shapes.items())
+                    keys["shapes"] = f"{{ {', '.join(pairs)} }}"
+                if not raw:
+                    head, preparation = self._ultralytics(path, model, metadata, labels)
+                    labels = None
+        except WrongLabelsError:
+            raise
+        except InvalidArgumentError as error:
+            self.remarks.append(
+                f"Note: the export's metadata is not used: {error}. So the pipeline gives the "
+                "model's own tensors, and may prepare its images wrongly."
+            )
         if nms and (labels := labels or own_labels):
             head = replace(nms, labels=self._add_labels(labels))
         elif labels:
@@ -55,6 +80,31 @@ class Plan:
         name = name_in(self._folder, labels, f"labels{labels.suffix}")
         self.files[self._folder / name] = labels
         return name
+
+    def _ultralytics(
+        self, path: Path, model: Model, metadata: Metadata, labels: Path | None
+    ) -> tuple[Head, Preparation]:
+        try:
+            names = read_labels(labels) if labels else metadata.names
+        except InvalidArgumentError as error:
+            raise WrongLabelsError(str(error)) from None
+        if labels and metadata.names and len(names) != len(metadata.names):
+            raise WrongLabelsError(
+                f"{labels} has {len(names)} labels, but the model has {len(metadata.names)} classes"
+            )
+        if not names:
+            raise InvalidArgumentError("it names no classes; give them with --labels")
+        file = self._add_labels(labels) if labels else "labels.json"
+        is_tflite = path.suffix.lower() == ".tflite"
+        export = Export(metadata, *sample(model, metadata), len(names), file, is_tflite)
+        head = head_for(export)
+        if not labels:
+            text = json.dumps(names, ensure_ascii=False, indent=0)
+            self.files[self._folder / file] = f"{text}\n".encode()
+        self.remarks.append(
+            f"The model is an Ultralytics export for {metadata.task}. Its classes are in {file}."
+        )
+        return head, preparation_for(export)
 
     def _find_nms(self, path: Path) -> PaddleNms | None:
         try:

@@ -29,7 +29,7 @@ class ConstantStep:
         value, self._attr = table.values["constant"], None
         if isinstance(value, str) and value.startswith("$"):
             self._attr = StepAttrs({"constant": value}, scope).variable["constant"]
-            value = scope.attrs[self._attr].default
+            value = scope.attrs[self._attr].value_if_absent
         with inside("constant"):
             own_type = dtype_name(Tensor(value).data).replace("float64", "float32")
         if (dtype := table.get("type", own_type)) not in _TYPES:

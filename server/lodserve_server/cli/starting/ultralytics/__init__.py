@@ -1,0 +1,1 @@
+"""Writes the whole pipeline for an export of Ultralytics, from its metadata."""
