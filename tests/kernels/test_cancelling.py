@@ -18,6 +18,13 @@ LARGE_REGIONS = {
     "ROIs": np.float32([[0, 0, 64, 64]] * 200),
     "RoisNum": [200],
 }
+TALL_MASKS = {
+    "Prototypes": np.ones((1, 1, 1, 1), np.float32),
+    "Coefficients": np.ones((50, 1), np.float32),
+    "Boxes": np.float32([[0, 0, 1, 5000]] * 50),
+    "Transform": np.float32([[1, 1, 0, 0, 1, 5000]]),
+}
+MANY_MAPS = {"X": np.ones((200, 1, 1, 1)), "Transform": np.float32([[1, 1, 0, 0, 99, 99]] * 200)}
 
 
 @pytest.mark.parametrize(
@@ -26,6 +33,8 @@ LARGE_REGIONS = {
         ("matrix_nms", MANY_BOXES, OPEN),
         ("multiclass_nms3", MANY_BOXES, OPEN),
         ("roi_align", LARGE_REGIONS, {}),
+        ("decode_masks", TALL_MASKS, {"input_size": [1, 1]}),
+        ("class_map", MANY_MAPS, {"input_size": [1, 1]}),
     ],
 )
 def test_a_long_kernel_notices_that_it_was_cancelled(op, inputs, attrs):

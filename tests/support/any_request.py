@@ -45,6 +45,12 @@ MORE_EXAMPLES = {
         Example({"X": np.ones((3, 5, 2)), "Transform": np.ones((1, 6))}, {"add_score": add})
         for add in (False, True)
     ],
+    "class_map": [
+        Example(
+            {"X": np.eye(3, 257)[None, None], "Transform": [[0.5, 0.5, 0, 0, 6, 2]]},
+            {"input_size": [1, 3], "layout": "NHWC"},
+        )
+    ],
     "decode_grid_boxes": [
         Example({"X": np.full((2, 7, 3, 5), 0.5)}, {"style": "fastestdet", "input_size": [48, 80]})
     ],
