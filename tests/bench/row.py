@@ -28,7 +28,11 @@ class Disagreement(Exception):
 
 @dataclass
 class Row:
-    """`copy` adds a plain copy of the first output's bytes. `tidy` is applied to our outputs."""
+    """`copy` adds a plain copy of the first output's bytes. `tidy` is applied to our outputs.
+
+    With a `chain`, the row times `chain(**inputs)`, which runs several operators and returns a dict
+    of tensors. `op` then only names the row.
+    """
 
     op: str
     work: str
@@ -41,6 +45,7 @@ class Row:
     rtol: float = 1e-4
     atol: float = 1e-6
     tidy: Callable | None = None
+    chain: Callable | None = None
 
     @property
     def name(self):
@@ -49,6 +54,8 @@ class Row:
     def checked_sides(self):
         """A column and a call for each side. Raises Disagreement if one gives another answer."""
         ours = partial(lodserve_kernels.run, self.op, self.inputs, self.attrs)
+        if self.chain:
+            ours = partial(self.chain, **self.inputs)
         outputs = [tensor.data for tensor in ours().values()]
         sides = [(OURS, ours)]
         for peer in self.peers:
