@@ -163,3 +163,17 @@ def test_inputs_that_do_not_fit_are_refused(scores, counts, message):
 def test_a_huge_empty_batch_is_refused():
     with pytest.raises(TooLargeError, match="NmsRoisNum"):
         nms(np.empty((2**40, 0, 4), np.float32), np.empty((2**40, 1, 0), np.float32))
+
+
+def test_whole_pixels_choose_as_opencv_does_and_keep_the_fractions(every_isa):
+    cv2 = pytest.importorskip("cv2")
+    boxes, scores = scattered(np.random.default_rng(0), 1, 1, 100)
+    boxes -= 10
+    rectangles = np.int32(np.c_[boxes[0, :, :2], boxes[0, :, 2:] - boxes[0, :, :2]])
+    wanted = list(cv2.dnn.NMSBoxes(rectangles.tolist(), scores.ravel().tolist(), 0.0, 0.3))
+    whole, exact = (
+        run("multiclass_nms3", {"BBoxes": boxes, "Scores": scores}, {**OPEN, "whole_pixels": flag})
+        for flag in (True, False)
+    )
+    assert whole["Index"].data.ravel().tolist() == wanted != exact["Index"].data.ravel().tolist()
+    np.testing.assert_array_equal(whole["Out"].data[:, 2:], boxes[0, wanted])

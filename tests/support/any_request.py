@@ -54,6 +54,25 @@ MORE_EXAMPLES = {
     "decode_grid_boxes": [
         Example({"X": np.full((2, 7, 3, 5), 0.5)}, {"style": "fastestdet", "input_size": [48, 80]})
     ],
+    "decode_queries": [
+        Example(
+            {"X": np.full((2, 5, width), 0.75), **boxes}, {"style": style, "input_size": [4, 8]}
+        )
+        for style, width, boxes in [
+            ("sigmoid", 19, {"Boxes": np.ones((2, 5, 4))}),
+            ("probabilities", 23, {}),
+            ("rows", 6, {}),
+        ]
+    ],
+    "decode_rotated_boxes": [
+        Example({"X": np.full((2, 7, 19), 0.5)}, {"style": "yolov8", "class_num": 2})
+    ],
+    "rotated_nms": [
+        Example(
+            {"BBoxes": np.arange(190.0).reshape(2, 19, 5), "Scores": np.ones((2, 3, 19))},
+            {"score_threshold": 0.5, "iou": "probabilistic", "method": "fast"},
+        )
+    ],
     "prepare_image": [
         Example({"Image": np.full((9, 21, 3), 90, np.uint8)}, {"size": [5, 19], **form})
         for form in ({"dtype": "uint8"}, {"channels": 1}, {"channels": 1, "dtype": "uint8"})

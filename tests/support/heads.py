@@ -67,3 +67,38 @@ def map_boxes(x, transform, lengths, clip=True):
     )
     boxes = (x[:, -4:] - offset) / scale
     return np.concatenate([x[:, :-4], boxes.clip(0, size) if clip else boxes], 1)
+
+
+def queries(x, boxes, style, input_size, score_threshold, keep_top_k):
+    """`Out` and each row's query, for one image."""
+    if style == "sigmoid":
+        order = np.flatnonzero(sigmoid(x) > score_threshold)
+        order = order[np.argsort(-x.flat[order], kind="stable")][:keep_top_k]
+        (chosen, labels), scores = np.divmod(order, x.shape[1]), sigmoid(x.flat[order])
+    else:
+        if style == "softmax":
+            weights = np.exp(x - x.max(1, keepdims=True))
+            table = weights[:, :-1] / weights.sum(1, keepdims=True)
+        else:
+            boxes, table = x[:, :4], x[:, 4:5] if style == "rows" else x[:, 4:]
+        scores = table.max(1)
+        chosen = np.flatnonzero(scores > score_threshold)
+        chosen = chosen[np.argsort(-scores[chosen], kind="stable")][:keep_top_k]
+        labels = x[chosen, 5] if style == "rows" else table[chosen].argmax(1)
+        scores = scores[chosen]
+    pixels = corners(boxes[chosen, :2], boxes[chosen, 2:]) * np.tile(input_size[::-1], 2)
+    return np.column_stack([labels, scores, pixels]), chosen
+
+
+def landmarks(scores, objectness, boxes, points, cells, steps):
+    scores, objectness, boxes, points = (
+        np.concatenate(levels, 1) for levels in (scores, objectness, boxes, points)
+    )
+    keypoints = np.ones((*points.shape[:2], points.shape[2] // 2, 3), points.dtype)
+    offsets = points.reshape(*keypoints.shape[:3], 2)
+    keypoints[..., :2] = (cells[:, None] + offsets) * steps[:, None]
+    return (
+        corners((cells + boxes[..., :2]) * steps, np.exp(boxes[..., 2:]) * steps),
+        swapped(np.sqrt(scores.clip(0, 1) * objectness.clip(0, 1))),
+        keypoints,
+    )

@@ -58,9 +58,10 @@ def plan_detections(
     nms_top_k: int,
     keep_top_k: int,
     args: tuple[object, ...],
+    box_size: int = 4,
 ) -> Plan:
     """Plans a kernel that fills a `Detections` (detection/detections.h). It gets `args` last."""
-    _check_shapes(boxes, scores)
+    _check_shapes(boxes, scores, box_size)
     images, classes, count = scores.shape
     per_class = _at_most(nms_top_k, count)
     per_image = _at_most(keep_top_k, per_class * (classes - (0 <= background_label < classes)))
@@ -109,6 +110,26 @@ def plan_ragged_detections(
     )
 
 
+def plan_best_rows(
+    kernel: str, scores: Array, count: int, keep_top_k: int, args: tuple[object, ...]
+) -> Plan:
+    """The same for a kernel that chooses among `count` rows of each image, without NMS.
+
+    Before `args`, the kernel gets `scores`, their shape and the most rows that an image may keep.
+    """
+    if scores.size > _INT32_MAX:
+        raise _too_many(scores, scores.size, "values")
+    images = len(scores)
+    per_image = _at_most(keep_top_k, count) if images else 0
+    return Plan(
+        _outputs("RoisNum", images, images * per_image),
+        kernel,
+        (scores, scores.shape, per_image, *args, WORK_LIMIT),
+        partial(_cut, "RoisNum"),
+        finish_is_reusable=True,
+    )
+
+
 def check_boxes_per_class(boxes: Array, scores: Array) -> None:
     if boxes.shape != (*scores.shape, 4):
         raise InvalidArgumentError(
@@ -133,15 +154,15 @@ def _at_most(top_k: int, count: int) -> int:
     return count if top_k < 0 else min(top_k, count)
 
 
-def _check_shapes(boxes: Array, scores: Array) -> None:
+def _check_shapes(boxes: Array, scores: Array, box_size: int) -> None:
     images, classes, count = scores.shape
-    if boxes.shape != (images, count, 4):
-        if boxes.shape[2] != 4:
-            rule = "a box must have 4 coordinates"
+    if boxes.shape != (images, count, box_size):
+        if boxes.shape[2] != box_size:
+            rule = f"a box must have {box_size} coordinates"
         elif boxes.shape[0] != images:
             rule = "their batch sizes (dimension 0) must be equal"
         else:
-            rule = "they must be [N, M, 4] and [N, C, M], with the same number of boxes M"
+            rule = f"they must be [N, M, {box_size}] and [N, C, M], with the same number of boxes M"
             if boxes.shape[1] == classes:
                 rule += "; swap the last two axes of Scores"
         raise InvalidArgumentError(

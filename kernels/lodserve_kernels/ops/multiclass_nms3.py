@@ -29,6 +29,12 @@ from lodserve_proto.tensor import Tensor
         *_detections.ATTRS,
         Attr("nms_threshold", float, "The largest IoU that a box may have with a kept one.", 0.3),
         Attr("nms_eta", float, "Below 1, it lowers `nms_threshold` as boxes are kept.", 1.0),
+        Attr(
+            "whole_pixels",
+            bool,
+            "For the IoU, cuts the fractions off x1, y1 and the sides, as OpenCV's `Rect` does.",
+            False,
+        ),
     ],
     lod=f"{_detections.LOD} The last level of `BBoxes` can stand in for `RoisNum`.",
     example=Example(
@@ -52,6 +58,7 @@ def multiclass_nms3(
     normalized: bool,
     nms_threshold: float,
     nms_eta: float,
+    whole_pixels: bool,
 ) -> Plan:
     """Drops boxes that overlap better ones of their class, and keeps the best.
 
@@ -67,7 +74,7 @@ def multiclass_nms3(
     rows that `nms_top_k` and `keep_top_k` allow.
     """
     boxes, scores = rounded_boxes("BBoxes", BBoxes.data), Scores.data
-    args = (score_threshold, normalized, nms_threshold, nms_eta)
+    args = (score_threshold, normalized, nms_threshold, nms_eta, whole_pixels)
     limits = {
         "background_label": background_label,
         "nms_top_k": nms_top_k,

@@ -216,6 +216,48 @@ void decode_distance_boxes(Context& context, float* boxes, float* scores, Inputs
   });
 }
 
+void decode_landmark_boxes(Context& context, float* boxes, float* scores, float* keypoints,
+                           Inputs level_scores, Inputs level_objectness, Inputs level_boxes,
+                           Inputs level_points, Ints scores_shape, int64_t points, Ints grids) {
+  const int64_t images = scores_shape[0], classes = scores_shape[1], total = scores_shape[2];
+  const auto clamped = [](F32 v) { return v < 0 ? F32{} : v > 1 ? splat(1) : v; };
+  for_each_level(grids, [&](const Level& level) {
+    const auto decode = [&](int64_t image, int64_t first, int count) {
+      const auto rows_of = [&](Inputs levels, int64_t width) {
+        return In<float>::at(levels[level.index].address()) + (image * level.cells + first) * width;
+      };
+      const int64_t row = image * total + level.start + first;
+      float* planes = scores + image * classes * total + level.start + first;
+      transposed_copy(planes, total, rows_of(level_scores, classes), classes, count, classes);
+      float head[4][kRun];
+      transposed_copy(head[0], kRun, rows_of(level_boxes, 4), 4, count, 4);
+      In<float> offset = rows_of(level_points, 2 * points);
+      float* point = keypoints + 3 * points * row;
+      for (int at = 0; at < count; at += kLanes) {
+        const int lanes = lanes_for(count - at);
+        const Quad raw = load_planes(head[0] + at, kRun, lanes);
+        const auto [x, y] = cell_positions(first + at, level.width);
+        store_boxes(boxes + 4 * (row + at), lanes,
+                    corners((x + raw[0]) * level.stride, (y + raw[1]) * level.stride,
+                            exp(raw[2]) * level.stride, exp(raw[3]) * level.stride));
+        const F32 objectness = clamped(load_lanes(rows_of(level_objectness, 1) + at, lanes));
+        for (int64_t label = 0; label < classes; ++label) {
+          float* score = planes + label * total + at;
+          store_lanes(score, lanes, pow(clamped(load_lanes(score, lanes)) * objectness, 0.5f));
+        }
+        for (int lane = 0; lane < lanes; ++lane) {
+          for (int64_t i = 0; i < points; ++i, offset += 2, point += 3) {
+            point[0] = (x[lane] + offset[0]) * level.stride;
+            point[1] = (y[lane] + offset[1]) * level.stride;
+            point[2] = 1;
+          }
+        }
+      }
+    };
+    for_each_run(context, images, level.cells, classes + 5 + 2 * points, decode);
+  });
+}
+
 // One row of scores for each of `lanes` cells, from a plane of logits for each class.
 void store_class_rows(float* rows, In<float> logits, int64_t cells, int64_t classes, int lanes,
                       F32 confidence, I32 dropped) {
@@ -305,6 +347,7 @@ LODSERVE_KERNEL(decode_yolov8);
 LODSERVE_KERNEL(decode_yolox);
 LODSERVE_KERNEL(decode_fastestdet);
 LODSERVE_KERNEL(decode_distance_boxes);
+LODSERVE_KERNEL(decode_landmark_boxes);
 LODSERVE_KERNEL(yolo_box);
 
 }  // namespace lodserve

@@ -15,7 +15,17 @@ using simd::kLanes;
 struct Settings {
   int64_t background, per_class, per_image;
   float score_threshold, pad, nms_threshold, eta;
+  bool whole_pixels;
 };
+
+// The box as OpenCV's integer rectangles hold it: the first corner and the sides lose their
+// fractions.
+Box in_whole_pixels(In<float> corners, float pad) {
+  const float x = std::trunc(corners[0]), y = std::trunc(corners[1]);
+  const float whole[] = {x, y, x + std::trunc(corners[2] - corners[0]),
+                         y + std::trunc(corners[3] - corners[1])};
+  return Box(whole, pad);
+}
 
 // The boxes that one class has kept.
 class KeptBoxes {
@@ -59,9 +69,10 @@ std::vector<Candidate> suppress(WorkMeter& meter, const ImageBoxes& boxes, Score
     const std::optional<Candidate> candidate = candidates.next(settings.score_threshold);
     if (!candidate) break;
     KeptBoxes& better = classes[boxes.label(*candidate)];
-    if (better.offer(Box(boxes.corners(*candidate), settings.pad), settings, meter)) {
-      kept.push_back(*candidate);
-    }
+    const In<float> corners = boxes.corners(*candidate);
+    const Box box =
+        settings.whole_pixels ? in_whole_pixels(corners, settings.pad) : Box(corners, settings.pad);
+    if (better.offer(box, settings, meter)) kept.push_back(*candidate);
   }
   return kept;
 }
@@ -72,7 +83,8 @@ void multiclass_nms(Context& context, float* rows, int32_t* indices, int32_t* co
                     int64_t* offsets, In<float> corners, In<float> all_scores, Ints shape,
                     int64_t background, int64_t per_class, int64_t per_image,
                     In<int64_t> input_offsets, In<int64_t> starts, float score_threshold,
-                    bool normalized, float nms_threshold, float eta, int64_t max_work) {
+                    bool normalized, float nms_threshold, float eta, bool whole_pixels,
+                    int64_t max_work) {
   const int64_t images = shape[0];
   const Detections detections{rows, indices, counts, offsets, per_image, starts};
   std::fill_n(counts, images, 0);
@@ -80,8 +92,8 @@ void multiclass_nms(Context& context, float* rows, int32_t* indices, int32_t* co
 
   const uint32_t classes = shape[1], most = shape[2];
   const Settings settings{
-      background,    per_class, per_image, score_threshold, normalized ? 0.0f : 1.0f,
-      nms_threshold, eta};
+      background,    per_class, per_image,   score_threshold, normalized ? 0.0f : 1.0f,
+      nms_threshold, eta,       whole_pixels};
   const auto with_shared_boxes = [&](int64_t image, WorkMeter& meter) {
     const ImageBoxes boxes{corners, image * most, most};
     const Scores scores{all_scores + boxes.first * classes, classes, most};
