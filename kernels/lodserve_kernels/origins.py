@@ -12,6 +12,7 @@ class Chosen(NamedTuple):
     column: int | None = None  # The only column that holds them, if the output has others.
     blank: int | None = None  # CTC's blank.
     background: int | None = None  # A class that is never given.
+    others: int = 0  # The positions along the axis that are no classes.
 
 
 class Copied(NamedTuple):

@@ -40,6 +40,39 @@ def test_extra_channels_and_the_best_class(style):
         same(out["BBoxes"].data[..., 0], x[:, 0] - x[:, 2] / 2)
 
 
+def greedy_nms(head, classes, threshold, most):
+    """Each kept cell, with its class, score and corners."""
+    head = head.astype(np.float64)
+    scores = np.nan_to_num(head[4 : 4 + classes], nan=-1)
+    corners = np.concatenate([head[:2] - head[2:4] / 2, head[:2] + head[2:4] / 2])
+    rows, kept = np.vstack([scores.argmax(0), scores.max(0), corners]).T, []
+    for cell in sorted(np.flatnonzero(rows[:, 1] > threshold), key=lambda i: -rows[i, 1]):
+        rivals = [each for each in kept if rows[each, 0] == rows[cell, 0]]
+        low = np.maximum(rows[rivals, 2:4], rows[cell, 2:4])
+        shared = (np.minimum(rows[rivals, 4:], rows[cell, 4:]) - low).clip(0).prod(1)
+        joint = head[2:4, rivals].prod(0) + head[2:4, cell].prod() - shared
+        if (shared <= 0.25 * joint).all():
+            kept.append(cell)
+    return kept[:most], rows[kept[:most]]
+
+
+@on_every_isa
+@pytest.mark.parametrize(
+    ("cells", "classes", "threshold"),
+    [(0, 2, 0), (1, 1, 0), (37, 3, 0.5), (2100, 1, 0.97), (2100, 5, 0.99)],
+)
+def test_yolo_nms(cells, classes, threshold):
+    x = np.ceil(uniform(2, 4 + classes + 2, cells) * 128) / 128  # Rounding makes ties.
+    x[:, 4, 3::7] = np.nan
+    for most in (None, 3):
+        attrs = {"score_threshold": threshold, "nms_threshold": 0.25, "extra": 2}
+        out = run("yolo_nms", {"X": guarded(x)}, attrs | {"keep_top_k": most or -1})
+        kept, rows = zip(*(greedy_nms(head, classes, threshold, most) for head in x), strict=True)
+        same(out["Out"].data, np.concatenate(rows))
+        same(out["Index"].data[:, 0], [*kept[0], *(cells + cell for cell in kept[1])])
+        assert offsets_of(out["Out"]) == [[0, len(kept[0]), len(kept[0]) + len(kept[1])]]
+
+
 @on_every_isa
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
 def test_gather_rows(dtype):

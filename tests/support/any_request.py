@@ -37,6 +37,7 @@ MORE_EXAMPLES = {
         Example({"X": np.full((2, 7, 19), 0.5)}, {"style": "yolov8", "best_class": True}),
     ],
     "filter_detections": [Example({"X": np.full((2, 5, 7), 0.5)}, {"min_size": [0.0, 0.0]})],
+    "yolo_nms": [Example({"X": np.full((2, 8, 19), 0.5)}, {"extra": 1})],
     "gather_rows": [
         Example({"X": np.ones((2, 3, 5), dtype), "Index": np.int32([7, 0])}, {"axis": 2})
         for dtype in ("uint8", "float16", "float32", "int64")

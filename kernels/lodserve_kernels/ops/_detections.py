@@ -15,7 +15,7 @@ from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.tensor import Tensor, trusted_tensor
 
 _INT32_MAX = 2**31 - 1
-_BYTES_PER_CLASS = 448  # A class's first box takes a whole block of the widest vectors.
+BYTES_PER_CLASS = 448  # A class's first box takes a whole block of the widest vectors.
 
 INPUTS = (
     Slot(
@@ -71,7 +71,7 @@ def plan_detections(
         kernel,
         (boxes, scores, scores.shape, *limits, *args, WORK_LIMIT),
         partial(_cut, counts_name),
-        scratch=_BYTES_PER_CLASS * classes if scores.size else 0,
+        scratch=BYTES_PER_CLASS * classes if scores.size else 0,
         finish_is_reusable=True,
     )
 
@@ -105,7 +105,7 @@ def plan_ragged_detections(
         kernel,
         (boxes, scores, shape, *limits, offsets, starts, *args, WORK_LIMIT),
         partial(_cut, counts_name),
-        scratch=_BYTES_PER_CLASS * classes if scores.size else 0,
+        scratch=BYTES_PER_CLASS * classes if scores.size else 0,
         finish_is_reusable=True,
     )
 

@@ -18,6 +18,13 @@ INPUT_SIZE = Attr(
     minimum=1,
     maximum=1 << 20,
 )
+EXTRA = Attr(
+    "extra",
+    int,
+    "The channels after the classes, such as keypoints. `gather_rows` takes them.",
+    0,
+    minimum=0,
+)
 LOD = "The outputs have no LoD."
 
 

@@ -10,13 +10,7 @@ from lodserve_proto.tensor import Tensor
     outputs=_heads.OUTPUTS,
     attrs=[
         Attr("style", str, "The layout of `X`.", choices=("yolov5", "yolov8")),
-        Attr(
-            "extra",
-            int,
-            "The channels after the classes, such as keypoints. `gather_rows` takes them.",
-            0,
-            minimum=0,
-        ),
+        _heads.EXTRA,
         Attr(
             "best_class", bool, "Keeps only each box's best score, and sets its others to 0.", False
         ),

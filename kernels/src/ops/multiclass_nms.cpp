@@ -126,7 +126,81 @@ void multiclass_nms(Context& context, float* rows, int32_t* indices, int32_t* co
   detections.pack(images);
 }
 
+// The cells whose best score is above `threshold`. `scores` is [classes, cells].
+std::vector<Candidate> best_cells(In<float> scores, int64_t classes, int64_t cells,
+                                  float threshold) {
+  // Long runs of each plane suit the prefetcher, and the best of a run still fits in L1.
+  constexpr int64_t kRun = 2048;
+  constexpr float kNone = -std::numeric_limits<float>::infinity();
+  std::vector<Candidate> found;
+  float maxima[kRun];
+  for (int64_t first = 0; first < cells; first += kRun) {
+    const int count = std::min(kRun, cells - first);
+    In<float> best = scores + first;
+    if (classes > 1) {
+      std::fill_n(maxima, kRun, kNone);
+      for (int64_t label = 0; label < classes; ++label) {
+        const In<float> plane = scores + (label * cells + first);
+        const auto raise = [&](int at, simd::F32 score) {
+          const simd::F32 most = simd::load(maxima + at);
+          simd::store(maxima + at, score > most ? score : most);
+        };
+        int at = 0;
+        for (; at + kLanes <= count; at += kLanes) raise(at, simd::load(plane + at));
+        if (at < count) raise(at, simd::load_first(plane + at, count - at, kNone));
+      }
+      best = maxima;
+    }
+    simd::for_each_passing(
+        best, count, [threshold](simd::F32 score) { return score > threshold; },
+        [&](int64_t at) { found.emplace_back(best[at], first + at); });
+  }
+  return found;
+}
+
+// `x` is [images, 4 + classes + extra, cells], and each cell competes with its best class alone.
+void yolo_nms(Context& context, float* rows, int32_t* indices, int32_t* counts, int64_t* offsets,
+              In<float> x, Ints shape, int64_t per_image, int64_t classes, float score_threshold,
+              float nms_threshold, int64_t max_work) {
+  const int64_t images = shape[0], channels = shape[1], cells = shape[2];
+  const Detections detections{rows, indices, counts, offsets, per_image};
+  std::fill_n(counts, images, 0);
+  if (per_image == 0) return detections.pack(images);
+
+  Settings settings{};
+  settings.eta = 1;
+  const auto detect = [&](int64_t image, WorkMeter& meter) {
+    const In<float> head = x + image * channels * cells;
+    std::vector<Candidate> candidates =
+        best_cells(head + 4 * cells, classes, cells, score_threshold);
+    Candidate::sort(candidates, meter);
+    std::vector<KeptBoxes> kept(classes, KeptBoxes(nms_threshold));
+    for (const Candidate candidate : candidates) {
+      const int64_t cell = candidate.position();
+      const auto value = [&](int64_t channel) { return head[channel * cells + cell]; };
+      int64_t label = 0;
+      while (label + 1 < classes && value(4 + label) != candidate.score()) ++label;
+      const float half_width = value(2) * 0.5f, half_height = value(3) * 0.5f;
+      const float found[] = {float(label),           candidate.score(),     value(0) - half_width,
+                             value(1) - half_height, value(0) + half_width, value(1) + half_height};
+      if (!kept[label].offer(Box(found + 2, 0), settings, meter)) continue;
+      const int64_t row = detections.start(image) + counts[image];
+      std::ranges::copy(found, rows + row * Detections::kColumns);
+      indices[row] = int32_t(image * cells + cell);
+      if (++counts[image] == per_image) break;
+    }
+  };
+  WorkBudget budget(context, max_work);
+  parallel_for(context, images, classes * cells, [&](int64_t begin, int64_t end) {
+    WorkMeter meter(budget);
+    for (int64_t image = begin; image < end; ++image) detect(image, meter);
+    meter.settle();
+  });
+  detections.pack(images);
+}
+
 LODSERVE_KERNEL(multiclass_nms);
+LODSERVE_KERNEL(yolo_nms);
 
 }  // namespace
 }  // namespace lodserve

@@ -35,7 +35,7 @@ def find_classes(key: str, column: int | None, trace: Trace) -> Classes | None:
         if isinstance(origin, Chosen):
             if origin.column not in (None, column):
                 return None
-            return Classes(shape[origin.axis], name, blank, origin.background)
+            return Classes(shape[origin.axis] - origin.others, name, blank, origin.background)
         if _shape(trace.values[key])[1:] == (1,):
             column = 0
         column = None if column is None or len(shape) != 2 else column + origin.first_column

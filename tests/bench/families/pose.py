@@ -11,9 +11,7 @@ CELLS, POINTS = 8400, 17
 CELLS_PER_PERSON = 10  # A head is trained to give each object at this many cells.
 TRANSFORM = np.float32([[1 / 3, 1 / 3, 0, 140, 1920, 1080]])
 
-DECODE = {"style": "yolov8", "best_class": True, "extra": 3 * POINTS}
-NMS = {"score_threshold": SCORE, "nms_threshold": IOU, "background_label": -1}
-NMS |= {"nms_top_k": -1, "keep_top_k": CELLS}
+NMS = {"score_threshold": SCORE, "nms_threshold": IOU, "keep_top_k": -1, "extra": 3 * POINTS}
 KEEP = {"keep_top_k": MOST}
 GATHER = {"axis": 2, "columns": [5, 5 + 3 * POINTS], "shape": [POINTS, 3]}
 
@@ -44,7 +42,7 @@ def head_with(people):
 
 
 def on_lodserve(head, transform):
-    found = run("multiclass_nms3", run("decode_center_boxes", {"X": head}, DECODE), NMS)
+    found = run("yolo_nms", {"X": head}, NMS)
     boxes = run("map_boxes", {"X": found["Out"], "Transform": transform})["Out"]
     kept = run("filter_detections", {"X": boxes, "Index": found["Index"]}, KEEP)
     points = run("gather_rows", {"X": head, "Index": kept["Index"]}, GATHER)["Out"]

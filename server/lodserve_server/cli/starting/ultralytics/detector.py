@@ -86,12 +86,9 @@ class Detector:
             lines += [f"input_size = {list(self.export.size)}", f"score_threshold = {threshold}"]
             step = draft.add_step("decode", [*lines, "keep_top_k = -1"])
         else:
-            lines = ['op = "decode_center_boxes"', x, 'style = "yolov8"', "best_class = true"]
-            decode = draft.add_step("decode", lines + [f"extra = {self.extra}"] * bool(self.extra))
-            lines = ['op = "multiclass_nms3"', f'BBoxes = "{decode}.BBoxes"']
-            lines += [f'Scores = "{decode}.Scores"', f"score_threshold = {threshold}"]
-            lines += ['nms_threshold = "$nms_threshold"', "background_label = -1", "nms_top_k = -1"]
-            lines += [f"keep_top_k = {sample.shape[2]}  # All, so that classes are picked first."]
+            lines = ['op = "yolo_nms"', x, *[f"extra = {self.extra}"] * bool(self.extra)]
+            lines += [f"score_threshold = {threshold}", 'nms_threshold = "$nms_threshold"']
+            lines += ["keep_top_k = -1  # The limit comes later, once the classes are picked."]
             step = draft.add_step("nms", lines)
         return Found(self.in_pixels(draft, "map_boxes", step), f"{step}.Index")
 
