@@ -114,6 +114,10 @@ bench: ## Time the kernels and the server beside their peers; see ARGS=--help
 bench-arm: build ## Estimate the speed on Arm of the kernels and of detect, under qemu; see ARGS=--help
 	@VENV=$(VENV) .ci/$@ $(ARGS)
 
+.PHONY: bench-tracking
+bench-tracking: build $(VENV)/.group-test-models ## Compare the tracker's accuracy and speed with published ByteTrack packages
+	@VENV=$(VENV) .ci/$@
+
 bench-peers: ## Install ONNX Runtime, OpenVINO, Paddle, OpenCV and Pillow for `make bench`, apart
 	$(MAKE) VENV=.venv-bench .venv-bench/.group-bench build
 
