@@ -32,7 +32,7 @@ def as_rows(boxes, scores):
 
 
 def noisy(truth, seed):
-    """A detector that misses, jitters, doubts and invents, since the stored boxes have no scores."""
+    """The stored boxes have no scores, so these have scores, misses, jitter and false finds."""
     rng = np.random.default_rng(seed)
     for frame in truth:
         boxes = frame[rng.random(len(frame)) > 0.1, 1:]
@@ -88,8 +88,12 @@ def compare(name, truth, videos):
     }
     seconds = np.min([[run(videos[0])[0] for run in SIDES.values()] for _ in range(ROUNDS)], 0)
     lines = [
-        [name, side, *(f"{each:.1f}" for each in (*points[side], 1e6 * spent / len(truth)))]
-        + [f"{spent / seconds[0]:.0f}x"]
+        [
+            name,
+            side,
+            *(f"{each:.1f}" for each in (*points[side], 1e6 * spent / len(truth))),
+            f"{spent / seconds[0]:.0f}x",
+        ]
         for side, spent in zip(SIDES, seconds, strict=True)
     ]
     own = points.pop("lodserve")
