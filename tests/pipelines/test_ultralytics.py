@@ -17,6 +17,7 @@ TASKS = [
     "end_to_end",
     "nms_inside",
     "pose",
+    "segment",
 ]
 
 

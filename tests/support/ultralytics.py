@@ -8,8 +8,9 @@ from click.testing import CliRunner
 
 from lodserve_server.cli import main
 from support.detect import PHOTOS
+from support.masks import bitmaps
 
-SCORE, PIXELS = 0.003, 1.5
+SCORE, PIXELS, IOU = 0.003, 1.5, 0.99
 
 
 def init(*words, fails=False):
@@ -36,10 +37,20 @@ def compare_keypoints(out, rows, wanted):
     np.testing.assert_allclose(points[..., 2], wanted[..., 2], atol=SCORE, rtol=0)
 
 
+def compare_masks(out, rows, wanted):
+    by_image = out["Masks"].lod[0]
+    np.testing.assert_array_equal(by_image, out["Out"].lod[0])
+    image = np.searchsorted(by_image, rows[0], "right") - 1
+    masks = bitmaps(out["Masks"], image, out["SourceSize"].data[image])[rows - by_image[image]]
+    for mask, other in zip(masks, wanted, strict=True):
+        assert np.count_nonzero(mask & other) >= IOU * np.count_nonzero(mask | other) > 0
+
+
 # By the key of a stored result. Each gets our outputs, and our row for each stored one.
 COMPARISONS = {
     "boxes": compare_boxes,
     "keypoints": compare_keypoints,
+    "masks": compare_masks,
 }
 
 

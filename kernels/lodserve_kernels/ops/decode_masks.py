@@ -2,9 +2,9 @@ from functools import partial
 
 import numpy as np
 
+from lodserve_kernels import isa
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._cells import INPUT_SIZE, TRANSFORM, check_grid, checked_transform
-from lodserve_kernels.ops._lengths import lengths_of
 from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
@@ -30,6 +30,7 @@ _BYTES_PER_CELL = 16
         TRANSFORM,
     ],
     outputs=[
+        Slot("Out", "The row of `Boxes` for each mask.", rank=(2, 2), lod_levels=(1, 1)),
         Slot(
             "Masks",
             "`[R, 3]`: runs of pixels, as (y, x_start, x_end), by rising y and then x. "
@@ -38,7 +39,6 @@ _BYTES_PER_CELL = 16
             rank=(2, 2),
             lod_levels=(2, 2),
         ),
-        Slot("Out", "The row of `Boxes` for each mask.", rank=(2, 2), lod_levels=(1, 1)),
     ],
     attrs=[
         INPUT_SIZE,
@@ -87,19 +87,21 @@ def decode_masks(
     images, width = len(prototypes), prototypes.shape[3]
     transform = checked_transform(Transform.data, "Prototypes", images)
     offsets = Boxes.lod[0] if Boxes.lod else None
-    by_box = transform if offsets is None else transform.repeat(lengths_of(offsets), axis=0)
-    capacity = min(_most_runs(boxes, by_box, width, input_size[1]), max_runs)
+    placed = (prototypes.shape, boxes, *boxes.shape, offsets, transform, input_size)
+    # Each frame's boxes need a new plan, so the bound comes from a kernel: NumPy is too slow.
+    most_runs = np.empty(1, np.int64)
+    isa.call_kernel("bound_mask_runs", (most_runs, *placed))
+    capacity = min(most_runs.item(), max_runs)
     outputs = {
-        "Masks": Output((capacity, 3), "int32"),
         "Out": Output(boxes.shape),
+        "Masks": Output((capacity, 3), "int32"),
         "BoxLoD": Output((images + 1,), "int64"),
         "RunLoD": Output((len(boxes) + 1,), "int64"),
     }
-    inputs = (prototypes, prototypes.shape, coefficients, boxes, *boxes.shape, offsets, transform)
     return Plan(
         outputs,
         "decode_masks",
-        (*inputs, input_size, drop_empty, capacity, WORK_LIMIT),
+        (prototypes, coefficients, *placed, drop_empty, capacity, WORK_LIMIT),
         partial(_cut, max_runs),
         scratch=_BYTES_PER_CELL * width if images else 0,
         finish_is_reusable=True,
@@ -126,17 +128,8 @@ def _check_rows(prototypes: Array, coefficients: Array, boxes: Tensor) -> None:
         )
 
 
-def _most_runs(boxes: Array, by_box: Array, cells: int, input_width: int) -> int:
-    """A row of pixels changes sign at most once between two cells, so a run takes two cells."""
-    # Unlike clip, fmax and fmin also remove NaN.
-    corners = np.fmin(np.fmax(boxes[:, -4:].reshape(-1, 2, 2), 0), by_box[:, None, 4:])
-    widths, heights = np.maximum(corners[:, 1] - corners[:, 0] + 1, 0, dtype=np.float64).T
-    shares = widths * by_box[:, 0] / input_width
-    return int(heights @ (np.minimum(shares, 1) * (cells / 2) + 2))
-
-
 def _cut(
-    max_runs: int, runs: Array, boxes: Array, by_image: Array, by_box: Array
+    max_runs: int, boxes: Array, runs: Array, by_image: Array, by_box: Array
 ) -> dict[str, Tensor]:
     kept = by_image.item(-1)
     count = by_box.item(kept)
@@ -150,6 +143,6 @@ def _cut(
     for level in lod:
         level.setflags(write=False)
     return {
-        "Masks": trusted_tensor(runs[:count].copy(), lod),
         "Out": trusted_tensor(boxes[:kept].copy(), lod[:1]),
+        "Masks": trusted_tensor(runs[:count].copy(), lod),
     }

@@ -146,10 +146,27 @@ class MaskTracer {
   double origin_ = 0, pitch_ = 0;  // In pixels: the centre of the box's first cell, and a cell.
 };
 
-// Without `offsets`, all boxes belong to one image. If the runs do not fit in `capacity`, the
-// offsets still count them all.
-void decode_masks(Context& context, int32_t* out, float* kept_boxes, int64_t* box_offsets,
-                  int64_t* run_offsets, In<float> prototypes, Ints shape, In<float> coefficients,
+// A row of pixels changes sign at most once between two cells, so a run takes two cells.
+// Without `offsets`, all boxes belong to one image.
+void bound_mask_runs(Context&, int64_t* most, Ints shape, In<float> boxes, int64_t count,
+                     int64_t columns, In<int64_t> offsets, In<float> transforms, Ints input_size) {
+  *most = 0;
+  for (int64_t image = 0, row = 0; image < shape[0]; ++image) {
+    const In<float> transform = transforms + 6 * image;
+    const CellAxis across = CellAxis::of(transform, 0, shape[3], input_size[1]);
+    for (const int64_t end = offsets ? offsets[image + 1] : count; row < end; ++row) {
+      const In<float> box = boxes + (row * columns + columns - 4);
+      const Span xs(box[0], box[2], across.pixels), ys(box[1], box[3], int64_t(transform[5]));
+      if (xs.begin >= xs.end) continue;
+      const int64_t cells = across.taps(xs.end - 1).high - across.taps(xs.begin).low + 1;
+      *most += (ys.end - ys.begin) * divide_up(std::min(cells, xs.end - xs.begin), 2);
+    }
+  }
+}
+
+// If the runs do not fit in `capacity`, the offsets still count them all.
+void decode_masks(Context& context, float* kept_boxes, int32_t* out, int64_t* box_offsets,
+                  int64_t* run_offsets, In<float> prototypes, In<float> coefficients, Ints shape,
                   In<float> boxes, int64_t count, int64_t columns, In<int64_t> offsets,
                   In<float> transforms, Ints input_size, bool drop_empty, int64_t capacity,
                   int64_t work_limit) {
@@ -179,6 +196,7 @@ void decode_masks(Context& context, int32_t* out, float* kept_boxes, int64_t* bo
   meter.settle();
 }
 
+LODSERVE_KERNEL(bound_mask_runs);
 LODSERVE_KERNEL(decode_masks);
 
 }  // namespace

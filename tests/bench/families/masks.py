@@ -1,3 +1,5 @@
+from itertools import count
+
 import numpy as np
 
 from bench import data, peers
@@ -8,6 +10,7 @@ from lodserve_kernels import run
 TRANSFORM = np.float32([[1 / 3, 1 / 3, 0, 140, 1920, 1080]])
 INPUT_SIZE = {"input_size": [640, 640]}
 CELL, PADDING = 12, 35
+FRAMES = count()
 NMS = {
     "score_threshold": 0.25,
     "nms_threshold": 0.7,
@@ -40,10 +43,10 @@ def rows():
         )
 
 
-def smooth(count):
+def smooth(planes):
     """Random planes of 160x160 cells, whose blobs are some 20 cells wide."""
     blur = np.exp(-(((np.arange(160)[:, None] - np.arange(160)) / 12) ** 2))
-    return np.float32(blur @ data.normal(count, 160, 160, scale=1) @ blur / 15)
+    return np.float32(blur @ data.normal(planes, 160, 160, scale=1) @ blur / 15)
 
 
 def scene():
@@ -62,6 +65,7 @@ def segment(head, prototypes):
     decoding = {"style": "yolov8", "extra": 32, "best_class": True}
     kept = run("multiclass_nms3", run("decode_center_boxes", {"X": head}, decoding), NMS)
     boxes = run("map_boxes", {"X": kept["Out"], "Transform": TRANSFORM})["Out"]
+    boxes.data[0, 1] = next(FRAMES)  # A camera's boxes never repeat, so no plan may be reused.
     gathering = {"axis": 2, "columns": [84, 116]}
     coefficients = run("gather_rows", {"X": head, "Index": kept["Index"]}, gathering)["Out"]
     inputs = {"Prototypes": prototypes, "Coefficients": coefficients, "Boxes": boxes}
@@ -92,7 +96,7 @@ def segment_on_opencv(cv2, head, prototypes):
 
 
 # Rounding may move single pixels on an outline, so the sides compare areas and their moments.
-def run_sums(runs, boxes):
+def run_sums(boxes, runs):
     y, start, end = np.float64(runs).T
     lengths = end - start
     return np.array([len(boxes), lengths.sum(), lengths @ y, lengths @ (start + end - 1) / 2])

@@ -62,7 +62,7 @@ class Detector:
                 "A request can only raise score_threshold."
             )
         found = self.find(draft, model)
-        kept = self._keep(draft, found)
+        kept = self.refine(draft, model, self._keep(draft, found))
         lines = [f"labels = {quoted(self.export.labels)}", f'input = "{kept}"', "column = 0"]
         draft.detections = kept
         draft.add_output(
@@ -92,8 +92,12 @@ class Detector:
             step = draft.add_step("nms", lines)
         return Found(self.in_pixels(draft, "map_boxes", step), f"{step}.Index")
 
+    def refine(self, draft: Draft, model: str, kept: str) -> str:
+        """Adds any steps that may still drop rows. Returns the step that has the final `Out`."""
+        return kept
+
     def add_outputs(self, draft: Draft, model: str, found: Found, kept: str) -> None:
-        """Adds what the task gives beside boxes. Step `kept` has the final `Out` and `Index`."""
+        """Adds what the task gives beside boxes. `kept` is the step that `refine` returned."""
 
     def gather_extra(
         self, draft: Draft, model: str, kept: str, name: str, shape: list[int] | None = None

@@ -11,6 +11,7 @@ from lodserve_server.cli.starting.images import Preparation
 from lodserve_server.cli.starting.ultralytics.detector import Detector
 from lodserve_server.cli.starting.ultralytics.export import Export
 from lodserve_server.cli.starting.ultralytics.pose import Pose
+from lodserve_server.cli.starting.ultralytics.segment import Segment
 
 
 def _classifier(export: Export) -> Head:
@@ -26,6 +27,7 @@ _HEADS: dict[str, Callable[[Export], Head]] = {
     "classify": _classifier,
     "detect": Detector,
     "pose": Pose,
+    "segment": Segment,
 }
 
 
