@@ -11,13 +11,6 @@ TRANSFORM = np.float32([[1 / 3, 1 / 3, 0, 140, 1920, 1080]])
 INPUT_SIZE = {"input_size": [640, 640]}
 CELL, PADDING = 12, 35
 FRAMES = count()
-NMS = {
-    "score_threshold": 0.25,
-    "nms_threshold": 0.7,
-    "nms_top_k": -1,
-    "keep_top_k": 300,
-    "background_label": -1,
-}
 
 
 def rows():
@@ -62,12 +55,14 @@ def scene():
 
 
 def segment(head, prototypes):
-    decoding = {"style": "yolov8", "extra": 32, "best_class": True}
-    kept = run("multiclass_nms3", run("decode_center_boxes", {"X": head}, decoding), NMS)
-    boxes = run("map_boxes", {"X": kept["Out"], "Transform": TRANSFORM})["Out"]
-    boxes.data[0, 1] = next(FRAMES)  # A camera's boxes never repeat, so no plan may be reused.
+    """Runs the operators that `init` writes for a segment export."""
+    found = run("yolo_nms", {"X": head}, {"extra": 32, "keep_top_k": -1})
+    boxes = run("map_boxes", {"X": found["Out"], "Transform": TRANSFORM})["Out"]
+    kept = run("filter_detections", {"X": boxes, "Index": found["Index"]}, {"keep_top_k": 300})
     gathering = {"axis": 2, "columns": [84, 116]}
     coefficients = run("gather_rows", {"X": head, "Index": kept["Index"]}, gathering)["Out"]
+    boxes = kept["Out"]
+    boxes.data[0, 1] = next(FRAMES)  # A camera's boxes never repeat, so no plan may be reused.
     inputs = {"Prototypes": prototypes, "Coefficients": coefficients, "Boxes": boxes}
     return run("decode_masks", inputs | {"Transform": TRANSFORM}, INPUT_SIZE)
 
