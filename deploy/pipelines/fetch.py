@@ -73,6 +73,16 @@ def embed(folder: Path) -> None:
 
 
 @recipe
+def faces(folder: Path) -> None:
+    model = download(
+        "https://raw.githubusercontent.com/ShiqiYu/libfacedetection.train/0047ac24a"
+        "/onnx/yunet_n_640_640.onnx",
+        "25a606a145a5b6d7271ae138fbd00eba91dad8b83222ae3f2c7ecd0f4a7b0e31",
+    )
+    (folder / "model.onnx").write_bytes(model)
+
+
+@recipe
 def layout(folder: Path) -> None:
     raise FetchError(
         "this command does not download its makers' Paddle model. Do that, and pass it as "
@@ -123,8 +133,8 @@ def rerank(folder: Path) -> None:
 
 
 def from_file(name: str, model: Path, folder: Path) -> None:
-    if name not in ("detect", "layout", "ocr"):
-        raise FetchError("--model is for detect, layout and ocr, which need no other download")
+    if name not in ("detect", "faces", "layout", "ocr"):
+        raise FetchError("--model is for detect, faces, layout and ocr, which need no other download")
     if model.suffix == ".pdmodel":
         if name != "layout":
             raise FetchError("only layout takes a .pdmodel; for another, see `lodserve init`")
