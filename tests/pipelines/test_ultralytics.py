@@ -16,6 +16,7 @@ TASKS = [
     "detect",
     "end_to_end",
     "nms_inside",
+    "obb",
     "pose",
     "segment",
 ]

@@ -16,16 +16,16 @@ def hulls(points):
     return np.concatenate([points.min(1), points.max(1)], 1)
 
 
-def probabilistic_ious(boxes):
-    """For every pair: 1 minus the Hellinger distance, from the Bhattacharyya distance."""
+def probabilistic_ious(boxes, i=np.s_[:, None], j=np.s_[:]):
+    """1 minus the Hellinger distance between boxes `i` and `j`. By default, for every pair."""
     x, y, width, height, angle = boxes.T
     cos, sin, along, across = np.cos(angle), np.sin(angle), width**2 / 12, height**2 / 12
     own = along * cos**2 + across * sin**2, along * sin**2 + across * cos**2
-    xx, yy, xy = (v[:, None] + v for v in (*own, (along - across) * cos * sin))
-    dx, dy, determinant = x[:, None] - x, y[:, None] - y, xx * yy - xy * xy
+    xx, yy, xy = (v[i] + v[j] for v in (*own, (along - across) * cos * sin))
+    dx, dy, determinant = x[i] - x[j], y[i] - y[j], xx * yy - xy * xy
     root = width * height / 6
     apart = (yy * dx * dx + xx * dy * dy - 2 * xy * dx * dy) / (4 * determinant)
-    coefficient = np.exp(-np.minimum(apart, 50)) * np.sqrt(root[:, None] * root / determinant)
+    coefficient = np.exp(-np.minimum(apart, 50)) * np.sqrt(root[i] * root[j] / determinant)
     return 1 - np.sqrt(np.maximum(1 - coefficient, 0))
 
 

@@ -31,6 +31,11 @@ def compare_boxes(out, rows, wanted):
     np.testing.assert_allclose(out["Out"].data[rows, 2:], wanted, atol=PIXELS, rtol=0)
 
 
+def compare_corners(out, rows, wanted):
+    np.testing.assert_allclose(out["Corners"].data[rows], wanted, atol=PIXELS, rtol=0)
+    compare_boxes(out, rows, np.hstack([wanted.min(1), wanted.max(1)]))
+
+
 def compare_keypoints(out, rows, wanted):
     points = out["Keypoints"].data[rows]
     np.testing.assert_allclose(points[..., :2], wanted[..., :2], atol=PIXELS, rtol=0)
@@ -49,6 +54,7 @@ def compare_masks(out, rows, wanted):
 # By the key of a stored result. Each gets our outputs, and our row for each stored one.
 COMPARISONS = {
     "boxes": compare_boxes,
+    "corners": compare_corners,
     "keypoints": compare_keypoints,
     "masks": compare_masks,
 }

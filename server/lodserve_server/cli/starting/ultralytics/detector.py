@@ -29,6 +29,7 @@ class Detector:
 
     doc = "Finds objects in images."
     takes_normalised = True  # Whether the task's steps use `in_pixels` for all coordinates.
+    clips = True  # Whether boxes are cut off at the image's edges.
 
     def __init__(self, export: Export) -> None:
         """The error says why the model's outputs do not fit its metadata."""
@@ -134,7 +135,7 @@ class Detector:
             "zone": "[]  # A polygon in source pixels: [x1, y1, x2, y2, x3, y3, ...].",
             "anchor": '"center"  # The point of a box that the zone tests, or "bottom_center".',
         }
-        lines = ['op = "map_boxes"', f'X = "{found.rows}"']
+        lines = ['op = "map_boxes"', f'X = "{found.rows}"'] + ["clip = false"] * (not self.clips)
         boxes = draft.add_step("boxes", [*lines, f'Transform = "{draft.prepare}.Transform"'])
         lines = ['op = "filter_detections"', f'X = "{boxes}"']
         lines += [f'Index = "{found.index}"'] * bool(found.index)

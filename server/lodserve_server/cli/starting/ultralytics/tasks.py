@@ -12,6 +12,7 @@ from lodserve_server.cli.starting.ultralytics.detector import Detector
 from lodserve_server.cli.starting.ultralytics.export import Export
 from lodserve_server.cli.starting.ultralytics.pose import Pose
 from lodserve_server.cli.starting.ultralytics.segment import Segment
+from lodserve_server.cli.starting.ultralytics.rotated import Rotated
 
 
 def _classifier(export: Export) -> Head:
@@ -26,6 +27,7 @@ def _classifier(export: Export) -> Head:
 _HEADS: dict[str, Callable[[Export], Head]] = {
     "classify": _classifier,
     "detect": Detector,
+    "obb": Rotated,
     "pose": Pose,
     "segment": Segment,
 }
