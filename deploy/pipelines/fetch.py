@@ -134,7 +134,9 @@ def rerank(folder: Path) -> None:
 
 def from_file(name: str, model: Path, folder: Path) -> None:
     if name not in ("detect", "faces", "layout", "ocr"):
-        raise FetchError("--model is for detect, faces, layout and ocr, which need no other download")
+        raise FetchError(
+            "--model is for detect, faces, layout and ocr, which need no other download"
+        )
     if model.suffix == ".pdmodel":
         if name != "layout":
             raise FetchError("only layout takes a .pdmodel; for another, see `lodserve init`")

@@ -48,20 +48,25 @@ def opencv(workloads):
 @pytest.fixture(scope="module")
 def images(workloads):
     astronaut, coffee = (
-        cv2.imread(str(workloads / name))[..., ::-1].copy() for name in ("astronaut.jpg", "coffee.jpg")
+        cv2.imread(str(workloads / name))[..., ::-1].copy()
+        for name in ("astronaut.jpg", "coffee.jpg")
     )
     collage = cv2.resize(coffee, (SIDE, 470))
     places = [(0, 0, 300), (310, 10, 180), (500, 20, 120), (330, 220, 80), (430, 230, 56)]
     for n, (x, y, side) in enumerate([*places, (520, 330, 110)]):
         head = astronaut[20:220, 125:325][:, :: (-1) ** n]
-        collage[y : y + side, x : x + side] = cv2.resize(head, (side, side), interpolation=cv2.INTER_AREA)
+        collage[y : y + side, x : x + side] = cv2.resize(
+            head, (side, side), interpolation=cv2.INTER_AREA
+        )
     # The last face runs past the edge.
     large = cv2.resize(collage, None, fx=2, fy=2)[:, :1190].copy()
     return {"astronaut": astronaut, "coffee": coffee, "collage": collage, "large": large}
 
 
 def compare(found, image, wanted, pixels, score):
-    rows, points, labels = (found[slot].sequences()[image] for slot in ("Out", "Keypoints", "Labels"))
+    rows, points, labels = (
+        found[slot].sequences()[image] for slot in ("Out", "Keypoints", "Labels")
+    )
     scores, boxes, landmarks = wanted
     assert labels.tolist() == ["face"] * len(scores)
     assert (np.diff(rows[:, 1]) <= 0).all()

@@ -23,7 +23,10 @@ ROWS = np.float32(
 
 @pytest.mark.parametrize("kind", [{"end2end": "True"}, {"args": "{'nms': True}"}], ids=str)
 def test_rows_become_corners_with_no_further_nms(tmp_path, kind):
-    nodes = [("ReduceMean", ["images"], "mean", {"keepdims": 0}), ("Mul", ["mean", "zero"], "z", {})]
+    nodes = [
+        ("ReduceMean", ["images"], "mean", {"keepdims": 0}),
+        ("Mul", ["mean", "zero"], "z", {}),
+    ]
     nodes += [("Add", ["z", "rows"], "output0", {})]
     ports = {"images": ("float32", [1, 3, 64, 64])}, {"output0": ("float32", [1, 5, 7])}
     model = onnx.load_from_string(onnx_model(nodes, *ports, rows=ROWS[None], zero=np.float32(0)))

@@ -65,14 +65,12 @@ MORE_EXAMPLES = {
             ("rows", 6, {}),
         ]
     ],
-    "decode_rotated_boxes": [
-        Example({"X": np.full((2, 7, 19), 0.5)}, {"style": "yolov8", "class_num": 2})
-    ],
     "rotated_nms": [
         Example(
-            {"BBoxes": np.arange(190.0).reshape(2, 19, 5), "Scores": np.ones((2, 3, 19))},
-            {"score_threshold": 0.5, "iou": "probabilistic", "method": "fast"},
+            {"X": np.arange(266.0).reshape(shape) % 13},
+            {"style": style, "score_threshold": 0.5, "iou": "probabilistic", "method": "fast"},
         )
+        for style, shape in [("yolov8", (2, 7, 19)), ("rows", (2, 19, 7))]
     ],
     "prepare_image": [
         Example({"Image": np.full((9, 21, 3), 90, np.uint8)}, {"size": [5, 19], **form})

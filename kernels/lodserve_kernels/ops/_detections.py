@@ -58,10 +58,9 @@ def plan_detections(
     nms_top_k: int,
     keep_top_k: int,
     args: tuple[object, ...],
-    box_size: int = 4,
 ) -> Plan:
     """Plans a kernel that fills a `Detections` (detection/detections.h). It gets `args` last."""
-    _check_shapes(boxes, scores, box_size)
+    _check_shapes(boxes, scores)
     images, classes, count = scores.shape
     per_class = _at_most(nms_top_k, count)
     per_image = _at_most(keep_top_k, per_class * (classes - (0 <= background_label < classes)))
@@ -113,7 +112,7 @@ def plan_ragged_detections(
 def plan_best_rows(
     kernel: str, scores: Array, count: int, keep_top_k: int, args: tuple[object, ...]
 ) -> Plan:
-    """The same for a kernel that chooses among `count` rows of each image, without NMS.
+    """The same for a kernel that chooses among `count` rows of each image.
 
     Before `args`, the kernel gets `scores`, their shape and the most rows that an image may keep.
     """
@@ -154,15 +153,15 @@ def _at_most(top_k: int, count: int) -> int:
     return count if top_k < 0 else min(top_k, count)
 
 
-def _check_shapes(boxes: Array, scores: Array, box_size: int) -> None:
+def _check_shapes(boxes: Array, scores: Array) -> None:
     images, classes, count = scores.shape
-    if boxes.shape != (images, count, box_size):
-        if boxes.shape[2] != box_size:
-            rule = f"a box must have {box_size} coordinates"
+    if boxes.shape != (images, count, 4):
+        if boxes.shape[2] != 4:
+            rule = "a box must have 4 coordinates"
         elif boxes.shape[0] != images:
             rule = "their batch sizes (dimension 0) must be equal"
         else:
-            rule = f"they must be [N, M, {box_size}] and [N, C, M], with the same number of boxes M"
+            rule = "they must be [N, M, 4] and [N, C, M], with the same number of boxes M"
             if boxes.shape[1] == classes:
                 rule += "; swap the last two axes of Scores"
         raise InvalidArgumentError(

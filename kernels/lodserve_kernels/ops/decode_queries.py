@@ -15,8 +15,10 @@ _LOGIT_STYLES = _STYLES[:2]
 
 
 def _origins(call: Mapping[str, Any]) -> dict[str, Chosen]:
-    if call["style"] not in _LOGIT_STYLES:
+    if call["style"] == "rows":
         return {}
+    if call["style"] == "probabilities":
+        return {"Out": Chosen("X", 2, column=0, others=4)}
     no_object = call["X"].data.shape[2] - 1 if call["style"] == "softmax" else None
     return {"Out": Chosen("X", 2, column=0, background=no_object)}
 

@@ -10,16 +10,14 @@
 namespace lodserve::detection {
 
 struct RotatedBox {
-  static constexpr int kSize = 5;
-
-  // From (centre x, centre y, width, height, angle).
-  explicit RotatedBox(In<float> box)
+  // `box` has the centre's x and y, the width and the height, `stride` apart.
+  RotatedBox(In<float> box, int64_t stride, float angle)
       : x(box[0]),
-        y(box[1]),
-        half_width(box[2] / 2),
-        half_height(box[3] / 2),
-        cos(std::cos(box[4])),
-        sin(std::sin(box[4])) {}
+        y(box[stride]),
+        half_width(box[2 * stride] / 2),
+        half_height(box[3 * stride] / 2),
+        cos(std::cos(angle)),
+        sin(std::sin(angle)) {}
 
   bool can_overlap() const {
     return half_width > 0 && half_height > 0 &&

@@ -1,5 +1,6 @@
 // Greedy NMS. A box's fate depends only on the better boxes of its class, so candidates are visited
 // best first across all classes, until the result is full.
+#include "detection/best_cells.h"
 #include "detection/best_first.h"
 #include "detection/boxes.h"
 #include "detection/detections.h"
@@ -126,38 +127,6 @@ void multiclass_nms(Context& context, float* rows, int32_t* indices, int32_t* co
   detections.pack(images);
 }
 
-// The cells whose best score is above `threshold`. `scores` is [classes, cells].
-std::vector<Candidate> best_cells(In<float> scores, int64_t classes, int64_t cells,
-                                  float threshold) {
-  // Long runs of each plane suit the prefetcher, and the best of a run still fits in L1.
-  constexpr int64_t kRun = 2048;
-  constexpr float kNone = -std::numeric_limits<float>::infinity();
-  std::vector<Candidate> found;
-  float maxima[kRun];
-  for (int64_t first = 0; first < cells; first += kRun) {
-    const int count = std::min(kRun, cells - first);
-    In<float> best = scores + first;
-    if (classes > 1) {
-      std::fill_n(maxima, kRun, kNone);
-      for (int64_t label = 0; label < classes; ++label) {
-        const In<float> plane = scores + (label * cells + first);
-        const auto raise = [&](int at, simd::F32 score) {
-          const simd::F32 most = simd::load(maxima + at);
-          simd::store(maxima + at, score > most ? score : most);
-        };
-        int at = 0;
-        for (; at + kLanes <= count; at += kLanes) raise(at, simd::load(plane + at));
-        if (at < count) raise(at, simd::load_first(plane + at, count - at, kNone));
-      }
-      best = maxima;
-    }
-    simd::for_each_passing(
-        best, count, [threshold](simd::F32 score) { return score > threshold; },
-        [&](int64_t at) { found.emplace_back(best[at], first + at); });
-  }
-  return found;
-}
-
 // `x` is [images, 4 + classes + extra, cells], and each cell competes with its best class alone.
 void yolo_nms(Context& context, float* rows, int32_t* indices, int32_t* counts, int64_t* offsets,
               In<float> x, Ints shape, int64_t per_image, int64_t classes, float score_threshold,
@@ -178,8 +147,7 @@ void yolo_nms(Context& context, float* rows, int32_t* indices, int32_t* counts, 
     for (const Candidate candidate : candidates) {
       const int64_t cell = candidate.position();
       const auto value = [&](int64_t channel) { return head[channel * cells + cell]; };
-      int64_t label = 0;
-      while (label + 1 < classes && value(4 + label) != candidate.score()) ++label;
+      const int64_t label = class_of(candidate, head + 4 * cells, classes, cells);
       const float half_width = value(2) * 0.5f, half_height = value(3) * 0.5f;
       const float found[] = {float(label),           candidate.score(),     value(0) - half_width,
                              value(1) - half_height, value(0) + half_width, value(1) + half_height};

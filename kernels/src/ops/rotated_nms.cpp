@@ -1,7 +1,9 @@
 // NMS on rotated boxes. As in multiclass_nms.cpp, candidates are visited best first across all
 // classes, until the result is full.
+#include <map>
 #include <tuple>
 
+#include "detection/best_cells.h"
 #include "detection/best_first.h"
 #include "detection/detections.h"
 #include "detection/rotated_boxes.h"
@@ -12,6 +14,9 @@ namespace {
 
 using namespace detection;
 using simd::kLanes;
+
+// As in rotated_nms.py.
+enum Style { kBoxes, kYolov8, kRows };
 
 struct Settings {
   float threshold;
@@ -64,36 +69,69 @@ void outline(const RotatedBox& box, float* corners, float* hull) {
   }
 }
 
+// `x` holds the scores. It also holds the boxes, unless the style is kBoxes.
 void rotated_nms(Context& context, float* corners, float* rows, int32_t* indices, int32_t* counts,
-                 int64_t* offsets, In<float> boxes, In<float> scores, Ints shape,
-                 int64_t background, int64_t per_class, int64_t per_image, float score_threshold,
-                 float nms_threshold, bool polygon, bool greedy, int64_t max_work) {
+                 int64_t* offsets, In<float> x, Ints shape, int64_t per_image, In<float> boxes,
+                 int64_t style, float score_threshold, float nms_threshold, bool polygon,
+                 bool greedy, int64_t max_work) {
   const int64_t images = shape[0];
   const Detections detections{rows, indices, counts, offsets, per_image};
   std::fill_n(counts, images, 0);
   if (per_image == 0) return detections.pack(images);
 
-  const uint32_t classes = shape[1], count = shape[2];
+  const int64_t size = shape[1] * shape[2], count = shape[style == kRows ? 1 : 2];
   const Settings settings{nms_threshold, polygon, greedy};
-  const auto box_at = [&](int64_t index) { return RotatedBox(boxes + RotatedBox::kSize * index); };
+  const auto box_at = [&](int64_t image, int64_t box) {
+    if (style == kYolov8) {
+      const In<float> column = x + (image * size + box);
+      return RotatedBox(column, count, column[size - count]);
+    }
+    const int width = style == kRows ? 7 : 5;
+    const In<float> row = (style == kRows ? x : boxes) + width * (image * count + box);
+    return RotatedBox(row, 1, row[width - 1]);
+  };
   const auto suppress = [&](int64_t image, WorkMeter& meter) {
-    BestFirst candidates(meter, {scores + image * classes * count, classes, count}, score_threshold,
-                         background, per_class);
-    std::vector<BetterBoxes> better(classes);
-    while (counts[image] < per_image) {
-      const std::optional<Candidate> candidate = candidates.next(score_threshold);
-      if (!candidate) break;
-      const uint32_t label = candidate->position() / count;
-      const int64_t index = image * count + candidate->position() % count;
-      if (!better[label].offer(box_at(index), settings, meter)) continue;
-      const int64_t row = detections.start(image) + counts[image]++;
-      rows[row * Detections::kColumns] = static_cast<float>(label);
-      rows[row * Detections::kColumns + 1] = candidate->score();
-      indices[row] = static_cast<int32_t>(index);
+    // The key is a class's bits, since a row's class can be any float.
+    std::map<uint32_t, BetterBoxes> classes;
+    // Tells whether the result has room for more.
+    const auto offer = [&](float label, float score, int64_t box) {
+      if (!classes[std::bit_cast<uint32_t>(label + 0.0f)].offer(box_at(image, box), settings,
+                                                                meter)) {
+        return true;
+      }
+      const int64_t row = detections.start(image) + counts[image];
+      rows[row * Detections::kColumns] = label;
+      rows[row * Detections::kColumns + 1] = score;
+      indices[row] = static_cast<int32_t>(image * count + box);
+      return ++counts[image] < per_image;
+    };
+    const In<float> head = x + image * size;
+    if (style == kBoxes) {
+      BestFirst best(meter, {head, uint32_t(shape[1]), uint32_t(count)}, score_threshold, -1,
+                     count);
+      while (const std::optional<Candidate> one = best.next(score_threshold)) {
+        if (!offer(float(one->position() / count), one->score(), one->position() % count)) return;
+      }
+      return;
+    }
+    std::vector<Candidate> candidates;
+    if (style == kYolov8) {
+      candidates = best_cells(head + 4 * count, shape[1] - 5, count, score_threshold);
+    } else {
+      for (int64_t box = 0; box < count; ++box) {
+        if (head[7 * box + 4] > score_threshold) candidates.emplace_back(head[7 * box + 4], box);
+      }
+    }
+    Candidate::sort(candidates, meter);
+    for (const Candidate one : candidates) {
+      const float label = style == kRows
+                              ? head[7 * one.position() + 5]
+                              : float(class_of(one, head + 4 * count, shape[1] - 5, count));
+      if (!offer(label, one.score(), one.position())) return;
     }
   };
   WorkBudget budget(context, max_work);
-  parallel_for(context, images, int64_t{16} * classes * count, [&](int64_t begin, int64_t end) {
+  parallel_for(context, images, 16 * size, [&](int64_t begin, int64_t end) {
     WorkMeter meter(budget);
     for (int64_t image = begin; image < end; ++image) suppress(image, meter);
     meter.settle();
@@ -101,7 +139,8 @@ void rotated_nms(Context& context, float* corners, float* rows, int32_t* indices
   detections.pack(images);
   parallel_for(context, offsets[images], 64, [&](int64_t row, int64_t end) {
     for (; row < end; ++row) {
-      outline(box_at(indices[row]), corners + 8 * row, rows + row * Detections::kColumns + 2);
+      outline(box_at(indices[row] / count, indices[row] % count), corners + 8 * row,
+              rows + row * Detections::kColumns + 2);
     }
   });
 }

@@ -14,8 +14,7 @@ CELLS, CLASSES = 21504, 15
 OBJECTS, CELLS_PER_OBJECT = 30, 10
 TRANSFORM = np.float32([[0.5, 0.5, 0, 128, 2048, 1536]])
 
-DECODE = {"style": "yolov8", "class_num": CLASSES}
-NMS = {"score_threshold": SCORE, "nms_threshold": IOU, "keep_top_k": CELLS}
+NMS = {"style": "yolov8", "score_threshold": SCORE, "nms_threshold": IOU, "keep_top_k": -1}
 ULTRALYTICS = {**NMS, "iou": "probabilistic", "method": "fast"}
 KEEP, GATHER, UNCLIPPED = {"keep_top_k": MOST}, {"axis": 0}, {"clip": False}
 
@@ -52,7 +51,7 @@ def rotated_head(kinds):
 
 
 def on_lodserve(attrs, head):
-    found = run("rotated_nms", run("decode_rotated_boxes", {"X": head}, DECODE), attrs)
+    found = run("rotated_nms", {"X": head}, attrs)
     boxes = run("map_boxes", {"X": found["Out"], "Transform": TRANSFORM}, UNCLIPPED)["Out"]
     kept = run("filter_detections", {"X": boxes}, KEEP)
     points = run("gather_rows", {"X": found["Corners"], "Index": kept["Index"]}, GATHER)["Out"]
@@ -89,7 +88,9 @@ def on_numpy(head):
 
 def on_opencv(cv2, head):
     boxes, classes, scores = candidates(head)
-    rectangles = [((x, y), (w, h), a) for x, y, w, h, a in (boxes * [1, 1, 1, 1, 180 / np.pi]).tolist()]
+    rectangles = [
+        ((x, y), (w, h), a) for x, y, w, h, a in (boxes * [1, 1, 1, 1, 180 / np.pi]).tolist()
+    ]
     kept = []
     for label in np.unique(classes):
         own = np.flatnonzero(classes == label)

@@ -14,17 +14,18 @@ class Rotated(Detector):
 
     def find(self, draft: Draft, model: str) -> Found:
         is_dense = self.layout == "dense"
-        lines = ['op = "decode_rotated_boxes"', f"X = {quoted(f'{model}.{self.output}')}"]
+        lines = ['op = "rotated_nms"', f"X = {quoted(f'{model}.{self.output}')}"]
         lines += [f'style = "{"yolov8" if is_dense else "rows"}"']
-        decode = draft.add_step("decode", [*lines, f"class_num = {self.export.classes}"])
-        lines = ['op = "rotated_nms"', f'BBoxes = "{decode}.BBoxes"', f'Scores = "{decode}.Scores"']
         lines += ['score_threshold = "$score_threshold"']
         if is_dense:
-            lines += ['nms_threshold = "$nms_threshold"', 'iou = "probabilistic"', 'method = "fast"']
+            lines += [
+                'nms_threshold = "$nms_threshold"',
+                'iou = "probabilistic"',
+                'method = "fast"',
+            ]
         else:
             lines += ["nms_threshold = 1.0  # The model has already dropped overlapping boxes."]
-        count = self.export.samples[self.output].shape[2 if is_dense else 1]
-        lines += [f"keep_top_k = {count}  # All, so that classes are picked first."]
+        lines += ["keep_top_k = -1  # All, so that classes are picked first."]
         return Found(draft.add_step("nms", lines), None)
 
     def add_outputs(self, draft: Draft, model: str, found: Found, kept: str) -> None:

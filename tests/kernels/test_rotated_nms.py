@@ -4,6 +4,7 @@ import pytest
 from lodserve_kernels import run
 from lodserve_proto.errors import InvalidArgumentError
 from support import rotated
+from support.golden import assert_all_same
 from support.memory import guarded
 from support.nms import first, kept
 
@@ -11,7 +12,7 @@ IOUS = {"polygon": rotated.polygon_ious, "probabilistic": rotated.probabilistic_
 
 
 def nms(boxes, scores, **attrs):
-    inputs = {"BBoxes": guarded(np.float32(boxes)), "Scores": guarded(np.float32(scores))}
+    inputs = {"X": guarded(np.float32(boxes)), "Scores": guarded(np.float32(scores))}
     return run("rotated_nms", inputs, {"score_threshold": 0.0, **attrs})
 
 
@@ -20,11 +21,8 @@ def survivors(ious, scores, attrs):
     found = []
     for label, raw in enumerate(scores):
         order = np.argsort(-raw, kind="stable")
-        order = order[
-            (raw[order] > attrs["score_threshold"]) & (label != attrs["background_label"])
-        ]
         better = []
-        for box in first(order, attrs["nms_top_k"]):
+        for box in order[raw[order] > attrs["score_threshold"]]:
             stays = (ious[box, better] <= attrs["nms_threshold"]).all()
             if stays:
                 found.append((-raw[box], label, box))
@@ -40,9 +38,9 @@ def test_it_matches_the_reference(every_isa, iou, method):
     for count in (0, 1, 3, 5, 9, 17, 37):
         boxes, scores = rotated.scattered(rng, 2, count), rng.integers(0, 16, (2, 3, count)) / 16
         ious = [IOUS[iou](image) for image in np.float64(boxes)]
-        for threshold, top_k, keep, background in [(0.1, -1, -1, -1), (0.4, 20, 30, 1)]:
-            attrs = {"iou": iou, "method": method, "nms_threshold": threshold, "nms_top_k": top_k}
-            attrs |= {"keep_top_k": keep, "background_label": background, "score_threshold": 0.125}
+        for threshold, keep in [(0.1, -1), (0.4, 30)]:
+            attrs = {"iou": iou, "method": method, "nms_threshold": threshold}
+            attrs |= {"keep_top_k": keep, "score_threshold": 0.125}
             images = [survivors(*image, attrs) for image in zip(ious, scores, strict=True)]
             out = nms(boxes, scores, **attrs)
             assert kept(out) == [
@@ -108,34 +106,37 @@ def test_the_defaults_agree_with_opencv():
     assert nms([boxes], [[scores]])["Index"].data.ravel().tolist() == list(wanted)
 
 
-def decode(x, style, classes):
-    attrs = {"style": style, "class_num": classes}
-    out = run("decode_rotated_boxes", {"X": guarded(np.float32(x))}, attrs)
-    return out["BBoxes"].data, out["Scores"].data
+@pytest.mark.parametrize("count", [0, 1, 7, 16, 37, 2051])
+def test_the_other_styles_act_as_boxes_with_one_class_each(every_isa, count):
+    rng = np.random.default_rng(count)
+    boxes = rotated.scattered(rng, 2, count, extent=20 + count // 4)
+    scores = np.float32(rng.permutation(6 * count).reshape(2, 3, count) / (6 * count))
+    scores[:, 1, ::3] = np.nan
+    labels, best = np.nanargmax(scores, 1), np.nanmax(scores, 1)
+    attrs = {"score_threshold": 0.6, "keep_top_k": 1000}
+    wanted = nms(boxes, np.where(labels[:, None] == np.c_[:3], scores, 0), **attrs)
+    planes = boxes.swapaxes(1, 2)
+    layouts = {
+        "yolov8": np.hstack([planes[:, :4], scores, planes[:, 4:]]),
+        "rows": np.dstack([boxes[..., :4], best, labels, boxes[..., 4]]),
+    }
+    for style, x in layouts.items():
+        x = guarded(np.ascontiguousarray(x, np.float32))
+        assert_all_same(run("rotated_nms", {"X": x}, {"style": style, **attrs}), wanted)
 
 
-@pytest.mark.parametrize("cells", [0, 1, 7, 16, 37, 1024, 2051])
-def test_a_dense_head_keeps_each_best_class(every_isa, cells):
-    x = np.random.default_rng(cells).integers(1, 9, (2, 8, cells)) / 8
-    x[:, 5, ::3] = np.nan
-    boxes, scores = decode(x, "yolov8", 3)
-    np.testing.assert_array_equal(boxes, x[:, [0, 1, 2, 3, 7]].swapaxes(1, 2))
-    is_best = np.nan_to_num(x[:, 4:7]).argmax(1)[:, None] == np.arange(3)[:, None]
-    np.testing.assert_array_equal(scores, np.where(is_best, x[:, 4:7], 0))
-
-
-def test_rows_give_their_score_to_their_class(every_isa):
-    x = np.random.default_rng(0).random((2, 70, 7), np.float32)
-    x[..., 5] = np.resize([0, 1, 2, 3, -1, 0.5, np.nan, np.inf, 1e30], (2, 70))
-    boxes, scores = decode(x, "rows", 3)
-    np.testing.assert_array_equal(boxes, x[..., [0, 1, 2, 3, 6]])
-    np.testing.assert_array_equal(scores, (x[:, None, :, 5] == np.c_[:3]) * x[:, None, :, 4])
-
-
-def test_errors_name_the_layout():
-    with pytest.raises(InvalidArgumentError, match=r"class_num = 15 needs \[N, 20, M\]"):
-        decode(np.zeros((1, 19, 4)), "yolov8", 15)
-    with pytest.raises(InvalidArgumentError, match=r"needs \[N, M, 7\]"):
-        decode(np.zeros((1, 300, 6)), "rows", 15)
-    with pytest.raises(InvalidArgumentError, match="a box must have 5 coordinates"):
-        nms(np.zeros((1, 2, 4)), np.zeros((1, 1, 2)))
+@pytest.mark.parametrize(
+    ("style", "x", "scores", "message"),
+    [
+        ("boxes", (1, 2, 4), (1, 1, 2), r"needs \[N, M, 5\]"),
+        ("boxes", (1, 2, 5), (1, 2, 1), r"must be \[N, M, 5\] and \[N, C, M\]"),
+        ("boxes", (1, 2, 5), None, "Scores is missing"),
+        ("yolov8", (1, 5, 9), None, "at least one class"),
+        ("yolov8", (1, 6, 9), (1, 1, 9), "has its scores in X"),
+        ("rows", (1, 300, 6), None, r"needs \[N, M, 7\]"),
+    ],
+)
+def test_errors_name_the_layout(style, x, scores, message):
+    inputs = {"X": np.zeros(x)} | ({"Scores": np.zeros(scores)} if scores else {})
+    with pytest.raises(InvalidArgumentError, match=message):
+        run("rotated_nms", inputs, {"style": style, "score_threshold": 0.5})
