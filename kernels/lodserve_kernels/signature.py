@@ -38,7 +38,7 @@ class Slot:
     is_list: bool = False
     steers: bool | None = None
     shape: tuple[int, ...] | None = None  # -1 for any size.
-    usual_levels: int = 0  # Of an input that takes any depth, metadata lists at least so many.
+    usual_levels: int = 0  # Of a slot whose depth varies, metadata lists at least so many.
     unrounded: bool = False
 
     @property

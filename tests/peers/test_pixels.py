@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from lodserve_kernels import run
-from support.pixels import noise
+from support.pixels import FORMATS, YUV, frame_of, noise
 
 FILTERS = {"antialias": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 sizes = st.tuples(st.integers(1, 90), st.integers(1, 90))
@@ -57,3 +57,14 @@ def test_a_cut_out_is_a_recognisers_input():
     cut = page[8:38, 2:80].astype(np.float32)
     want = cv2.dnn.blobFromImage(cut, 1 / 127.5, (125, 48), (127.5,) * 3, swapRB=True)
     np.testing.assert_allclose(np.moveaxis(out.data, 0, -1), want[0], atol=5e-3 / 127.5)
+
+
+@pytest.mark.parametrize("name", FORMATS[1:])
+def test_each_pixel_format_is_opencvs(name):
+    frame = frame_of(name, 94, 122)
+    code = f"COLOR_YUV2RGB_{name}" if name in YUV else f"COLOR_{name}2RGB"
+    want = cv2.cvtColor(frame, getattr(cv2, code.upper()))
+    # OpenCV's YUV matrix has three decimals, so a few values round the other way.
+    errors = abs(prepared(frame, (94, 122), pixel_format=name) - want)
+    assert errors.max() <= (name in YUV)
+    assert errors.mean() < 0.05

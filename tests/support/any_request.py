@@ -75,6 +75,16 @@ MORE_EXAMPLES = {
     "prepare_image": [
         Example({"Image": np.full((9, 21, 3), 90, np.uint8)}, {"size": [5, 19], **form})
         for form in ({"dtype": "uint8"}, {"channels": 1}, {"channels": 1, "dtype": "uint8"})
+    ]
+    + [
+        Example({"Image": np.full(shape, 90, np.uint8)}, {"size": [5, 19], "pixel_format": name})
+        for name, shape in [("nv12", (9, 22)), ("i420", (9, 22)), ("uyvy", (5, 22, 2))]
+    ],
+    "crop_boxes": [
+        Example(
+            {"Image": np.full((9, 22), 90, np.uint8), "Boxes": [[1.0, 1.0, 22.0, 6.0]]},
+            {"size": [5, 7], "margin": 0.1, "pixel_format": "nv21", "sampling": "bicubic"},
+        )
     ],
 }
 

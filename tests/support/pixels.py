@@ -3,10 +3,41 @@
 import numpy as np
 
 SAMPLINGS = ("bilinear", "antialias", "bicubic")
+YUV = ("nv12", "nv21", "i420", "yuyv", "uyvy")
+FORMATS = ("rgb", "bgr", "rgba", "bgra", "gray", *YUV)
 
 
 def noise(*shape):
     return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+
+
+def frame_of(pixel_format, height, width):
+    """Noise in a pixel format."""
+    if pixel_format in ("nv12", "nv21", "i420"):
+        return noise(height * 3 // 2, width)
+    if pixel_format == "gray":
+        return noise(height, width)
+    return noise(height, width, 2 if pixel_format in YUV else len(pixel_format))
+
+
+def rgb_of(frame, pixel_format, color_space="bt601"):
+    """[height, width, 3] in float64, clamped but not rounded."""
+    if pixel_format not in YUV:
+        return three_channels(frame)[..., :: -1 if "bgr" in pixel_format else 1].astype(np.float64)
+    if frame.ndim == 3:
+        y, chroma = np.moveaxis(frame, 2, 0)[:: 1 if pixel_format == "yuyv" else -1]
+        u, v = chroma[:, ::2], chroma[:, 1::2]
+    else:
+        y, chroma = np.split(frame, [len(frame) * 2 // 3])
+        planes = chroma.reshape(2, -1) if pixel_format == "i420" else chroma.reshape(-1, 2).T
+        u, v = planes.reshape(2, len(chroma), -1).repeat(2, 1)[:: -1 if "21" in pixel_format else 1]
+    y, u, v = y / 1, u.repeat(2, 1) - 128.0, v.repeat(2, 1) - 128.0
+    if "full" not in color_space:
+        y, u, v = np.maximum(y - 16, 0) * 255 / 219, u * 255 / 224, v * 255 / 224
+    red, blue = (0.2126, 0.0722) if "709" in color_space else (0.299, 0.114)
+    luma = np.array([red, 1 - red - blue, blue])
+    to_yuv = [luma, ([0, 0, 1] - luma) / (2 - 2 * blue), ([1, 0, 0] - luma) / (2 - 2 * red)]
+    return (np.stack([y, u, v], axis=2) @ np.linalg.inv(to_yuv).T).clip(0, 255)
 
 
 def three_channels(image):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lodserve_kernels.pixel_formats import COLOR_SPACES, PIXEL_FORMATS, frame_shape, misfit
 from lodserve_kernels.signature import Attr, Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
@@ -10,15 +11,17 @@ from lodserve_proto.tensor import Tensor
 # Beyond any JPEG. It bounds the filter tables, and keeps products of sides exact.
 MAX_SIDE = 1 << 16
 SAMPLINGS = ("bilinear", "antialias", "bicubic")
+FITS = ("stretch", "letterbox", "letterbox_top_left", "center_crop")
 DEFAULT_SCALE = 1 / 255
-SCRATCH_PER_IMAGE = 96
+SCRATCH_PER_IMAGE = 160
 STEPS_PER_RESIZE = 2048  # As in resampler.h.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 IMAGE = Slot(
     "Image",
     f"Images `[H, W, 3]` of any sizes up to {MAX_SIDE} a side. Grey `[H, W]` or `[H, W, 1]` is "
-    "repeated to three channels, and a fourth channel is dropped. `[N, H, W, C]` is N images.",
+    "repeated to three channels, and a fourth channel is dropped. `[N, H, W, C]` is N images. "
+    "`pixel_format` names other forms.",
     ("uint8",),
     rank=(2, 4),
     is_list=True,
@@ -38,23 +41,40 @@ STYLE_ATTRS = (
     Attr("mean", float, "One value, or one for each output channel.", [0.0], is_list=True),
     Attr("std", float, "One value, or one for each output channel.", [1.0], is_list=True),
 )
+FIT = Attr("fit", str, "How an image of another shape is fitted.", "stretch", choices=FITS)
+PAD_VALUE = Attr(
+    "pad_value", float, "The padding, as a pixel value.", 114.0, minimum=0, maximum=255
+)
+LAYOUT = Attr("layout", str, "The order of the axes of `Out`.", "NCHW", choices=("NCHW", "NHWC"))
 
 
-def image_shapes(tensors: list[Tensor]) -> tuple[int, Array]:
+def image_shapes(tensors: list[Tensor], pixel_format: str | None = None) -> tuple[int, Array]:
     """The number of images, and (count, height, width, channels) for each tensor."""
     shapes = []
     for index, tensor in enumerate(tensors):
         given = tensor.data.shape
-        count, height, width, channels = given if len(given) == 4 else (1, *given, 1)[:4]
-        if channels not in (1, 3, 4):
+        shape = frame_shape(given, pixel_format)
+        if shape is None:
+            if pixel_format:
+                raise misfit(f"Image[{index}]", given, pixel_format)
             rule = "1, 3 or 4 channels, in its last dimension"
-        elif count and not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
+        elif shape.frames and not (0 < shape.height <= MAX_SIDE and 0 < shape.width <= MAX_SIDE):
             rule = f"a height and a width from 1 to {MAX_SIDE}"
         else:
-            shapes.append((count, height, width, channels))
+            shapes.append(shape if shape.frames else (0, 0, 0, 0))
             continue
         raise InvalidArgumentError(f"Image[{index}] has shape {list(given)}, but must have {rule}")
     return sum(shape[0] for shape in shapes), np.array(shapes or np.empty((0, 4)), np.int64)
+
+
+def coding(pixel_format: str | None, color_space: str) -> tuple[int, int]:
+    """The argument that list_images in pixels.h takes."""
+    return list(PIXEL_FORMATS).index(pixel_format or "rgb"), COLOR_SPACES.index(color_space)
+
+
+def check_size(size: list[int]) -> None:
+    if len(size) != 2:
+        raise InvalidArgumentError(f"size has {len(size)} entries, but must be [height, width]")
 
 
 def style_args(

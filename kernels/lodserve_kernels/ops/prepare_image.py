@@ -3,21 +3,27 @@ import numpy as np
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._pixels import (
     DEFAULT_SCALE,
+    FIT,
+    FITS,
     IMAGE,
+    LAYOUT,
     MAX_SIDE,
+    PAD_VALUE,
     SCRATCH_PER_IMAGE,
     STEPS_PER_RESIZE,
     STYLE_ATTRS,
+    check_size,
+    coding,
     image_shapes,
     style_args,
 )
+from lodserve_kernels.pixel_formats import FORMAT_ATTRS
 from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 
-_FITS = ("stretch", "letterbox", "letterbox_top_left", "center_crop")
 _KERNELS = {
     (3, "float32"): "prepare_image",
     (3, "uint8"): "prepare_image_uint8",
@@ -54,7 +60,7 @@ _KERNELS = {
     ],
     attrs=[
         Attr("size", int, "`[height, width]`.", is_list=True, minimum=1, maximum=MAX_SIDE),
-        Attr("fit", str, "How an image of another shape is fitted.", "stretch", choices=_FITS),
+        FIT,
         Attr(
             "short_side",
             int,
@@ -64,8 +70,8 @@ _KERNELS = {
             maximum=MAX_SIDE,
         ),
         *STYLE_ATTRS,
-        Attr("pad_value", float, "The padding, as a pixel value.", 114.0, minimum=0, maximum=255),
-        Attr("layout", str, "The order of the axes of `Out`.", "NCHW", choices=("NCHW", "NHWC")),
+        PAD_VALUE,
+        LAYOUT,
         Attr(
             "channels",
             int,
@@ -82,6 +88,7 @@ _KERNELS = {
             "float32",
             choices=("float32", "uint8"),
         ),
+        *FORMAT_ATTRS,
     ],
     lod="LoD is dropped.",
     example=Example(
@@ -104,6 +111,8 @@ def prepare_image(
     layout: str,
     channels: int,
     dtype: str,
+    pixel_format: str | None,
+    color_space: str,
 ) -> Plan:
     """Resizes and normalises images into one batch for a model, in a single pass.
 
@@ -116,9 +125,11 @@ def prepare_image(
 
     An image that is 1/2, 1/4 or 1/8 of its `SourceSize`, rounded up, is taken at exactly that
     scale, as JPEG decoders make it. Any other is taken to span its source.
+
+    A frame in any `pixel_format` gives what its RGB picture would, and only the pixels that are
+    sampled are converted. `swap_rb` thus always gives BGR.
     """
-    if len(size) != 2:
-        raise InvalidArgumentError(f"size has {len(size)} entries, but must be [height, width]")
+    check_size(size)
     if short_side and fit != "center_crop":
         raise InvalidArgumentError(
             f"short_side = {short_side}, but needs fit = 'center_crop', not {fit!r}"
@@ -127,16 +138,17 @@ def prepare_image(
         raise InvalidArgumentError("channels = 2, but must be 1 or 3")
     if dtype == "uint8" and (scale, *mean, *std) == (DEFAULT_SCALE, 0, 1):
         scale = 1.0  # The default scale would round every pixel to 0 or 1.
-    count, shapes = image_shapes(Image)
+    count, shapes = image_shapes(Image, pixel_format)
     sources = None if SourceSize is None else _checked_sources(SourceSize.data, count)
     channels_last = layout == "NHWC"
     out = Output((count, *size, channels) if channels_last else (count, channels, *size), dtype)
     style = style_args(sampling, swap_rb, scale, mean, std, channels)
-    placing = (sources, *size, _FITS.index(fit), short_side, pad_value, channels_last)
+    placing = (sources, *size, FITS.index(fit), short_side, pad_value, channels_last)
+    images = ([image.data for image in Image], shapes, coding(pixel_format, color_space))
     return Plan(
         {"Out": out, "Transform": Output((count, 6))},
         _KERNELS[channels, dtype],
-        ([image.data for image in Image], shapes, *style, *placing, WORK_LIMIT),
+        (*images, *style, *placing, WORK_LIMIT),
         steps=STEPS_PER_RESIZE * count,
         scratch=SCRATCH_PER_IMAGE * count,
     )

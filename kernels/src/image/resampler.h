@@ -3,9 +3,10 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "image/filter.h"
-#include "simd/pixels.h"
+#include "image/yuv.h"
 #include "work.h"
 
 namespace lodserve::image {
@@ -24,17 +25,6 @@ class AlignedFloats {
   std::unique_ptr<float[]> memory_;
 };
 
-// An image, or a window of one.
-struct Pixels {
-  const std::byte* data;
-  const std::byte* end;  // Of the whole image.
-  int64_t height, width, channels, pitch;
-
-  Pixels window(int64_t left, int64_t top, int64_t right, int64_t bottom) const {
-    return {data + top * pitch + left * channels, end, bottom - top, right - left, channels, pitch};
-  }
-};
-
 // Output channel c is `pixel * gain(c) + bias(c)`.
 struct Style {
   Sampling sampling;
@@ -45,12 +35,15 @@ struct Style {
   float bias(int channel) const { return levels[3 + channel]; }
 };
 
+// YUV is resized as if it were RGB with an unused fourth byte.
+inline int64_t pixel_size(const Pixels& pixels) { return pixels.is_yuv() ? 4 : pixels.channels; }
+
 // What the threads that resize one image share.
 struct Resize {
   Resize(const Pixels& source, const Style& look, const Axis& x, const Axis& y)
       : pixels(source),
         style(look),
-        across(style.sampling, x, pixels.width, pixels.channels),
+        across(style.sampling, x, pixels.width, pixel_size(pixels)),
         down(style.sampling, y, pixels.height, 1) {}
 
   Pixels pixels;
@@ -63,15 +56,16 @@ class Resampler {
   Resampler(WorkMeter& meter, const Resize& resize)
       : meter_(meter),
         resize_(resize),
-        row_size_(resize.across.padded * (resize.pixels.channels == 1 ? 1 : 3)),
+        row_size_(resize.across.padded * (pixel_size(resize.pixels) == 1 ? 1 : 3)),
         slots_(std::bit_ceil<uint64_t>(
             std::min(resize.down.taps, std::max<int64_t>(4, kRingValues / row_size_)))),
         reach_(resize.across.starts[resize.across.count - 1] +
-               (resize.across.taps - 2) * resize.pixels.channels + simd::LaneBytes::kCount),
+               (resize.across.taps - 2) * pixel_size(resize.pixels) + simd::LaneBytes::kCount),
         held_(slots_, -1),
         ring_((slots_ + 1) * row_size_) {
     terms_.reserve(slots_ + 1);
     meter_.count(kStepsToStart);
+    if (resize.pixels.is_yuv()) choose_pairs();
   }
 
   // Writes row `y`, with its channels `plane` values apart. Rows are cheapest in rising order.
@@ -113,19 +107,76 @@ class Resampler {
     if (std::exchange(held_[slot], y) == y) return row;
 
     meter_.count(resize_.across.taps * row_size_);
-    // Loads run past a row, into bytes that weigh 0. Near the image's end they get a copy.
     const Pixels& pixels = resize_.pixels;
+    const int64_t next_y = std::min(y + advance, pixels.height - 1);
+    if (pairs_) {
+      resize_yuv(row, y, next_y);
+      return row;
+    }
+    // Loads run past a row, into bytes that weigh 0. Near the image's end they get a copy.
     const std::byte* from = pixels.data + y * pixels.pitch;
-    const std::byte* next = pixels.data + std::min(y + advance, pixels.height - 1) * pixels.pitch;
+    const std::byte* next = pixels.data + next_y * pixels.pitch;
     if (pixels.end - from < reach_) {
-      last_row_.resize(reach_);
-      std::copy(from, pixels.end, last_row_.data());
-      from = last_row_.data();
+      line_.resize(reach_);
+      std::copy(from, pixels.end, line_.data());
+      from = line_.data();
     }
     if (pixels.channels == 1) resize_across<1>(row, from, next);
     if (pixels.channels == 3) resize_across<3>(row, from, next);
     if (pixels.channels == 4) resize_across<4>(row, from, next);
     return row;
+  }
+
+  // Pillow clamps after each pass, and only bicubic weights can leave the range.
+  bool is_one_pair() const {
+    return resize_.across.taps == 2 && resize_.style.sampling != Sampling::kBicubic;
+  }
+
+  // Two taps are converted where they are used. Wider filters overlap, so the stretch of a row that
+  // they cover is converted once, into `line_`.
+  [[gnu::noinline]] void choose_pairs() {
+    const Filter& across = resize_.across;
+    if (is_one_pair()) {
+      pairs_.emplace(resize_.pixels, across.padded,
+                     [&](int64_t i) { return across.starts[i] / 4; });
+      return;
+    }
+    const int64_t first = across.starts[0] / 4;
+    const int64_t end =
+        std::min(resize_.pixels.width, across.starts[across.count - 1] / 4 + across.taps);
+    const int64_t count = divide_up(end - first, 2 * simd::kLanes) * simd::kLanes;
+    pairs_.emplace(resize_.pixels, count,
+                   [&](int64_t i) { return std::min(first + 2 * i, end - 1); });
+    line_.resize(std::max(reach_, 4 * (first + 2 * count)));
+  }
+
+  [[gnu::noinline]] void resize_yuv(float* row, int64_t y, int64_t next_y) {
+    using namespace simd;
+    using Rgb = const Vectors<3>&;
+    if (is_one_pair()) {
+      const int64_t padded = resize_.across.padded;
+      const float* weights = resize_.across.weights.data();
+      return pairs_->convert(y, next_y, [=](int64_t x, Rgb left, Rgb right) {
+        const F32 first = load(weights + x), second = load(weights + padded + x);
+        unrolled<3>(
+            [&](int c) { store(row + c * padded + x, fma(right[c], second, left[c] * first)); });
+      });
+    }
+    std::byte* to = line_.data() + resize_.across.starts[0];
+    pairs_->convert(y, next_y, [=](int64_t pair, Rgb left, Rgb right) {
+      // The sum is below 2^24, so it is exact.
+      const auto packed = [](Rgb rgb) {
+        const F32 sum = fma(rgb[2], splat(65536), fma(rgb[1], splat(256), rgb[0]));
+        return F32(__builtin_convertvector(sum, I32));
+      };
+      unrolled<2>([&]<int kHalf>(std::integral_constant<int, kHalf>) {
+        const F32 words = shuffle(packed(left), packed(right), [](int lane) {
+          return lane % 2 * kLanes + (kHalf * kLanes + lane) / 2;
+        });
+        store_words(to + 4 * (2 * pair + kHalf * kLanes), U32(words));
+      });
+    });
+    resize_across<4>(row, line_.data(), line_.data());
   }
 
   template <int kChannels>
@@ -147,9 +198,7 @@ class Resampler {
                       tap == 0 ? first * left : fma(first, left, sums[c]));
       });
     };
-    // Pillow clamps after each pass, and only bicubic weights can leave the range.
-    const bool clamps = resize_.style.sampling == Sampling::kBicubic;
-    if (taps == 2 && !clamps) {
+    if (is_one_pair()) {
       for (int64_t x = 0; x < padded; x += kLanes) {
         Vectors<kPlanes> sums{};
         add_pair(sums, x, 0);
@@ -186,8 +235,9 @@ class Resampler {
     const Style& style = resize_.style;
     const auto gain = each<3>([&](int c) { return splat(style.gain(c)); });
     const auto bias = each<3>([&](int c) { return splat(style.bias(c)); });
-    const int64_t green = resize_.pixels.channels == 1 ? 0 : resize_.across.padded;
-    const int64_t source[] = {style.swap_rb ? 2 * green : 0, green, style.swap_rb ? 0 : 2 * green};
+    const int64_t green = pixel_size(resize_.pixels) == 1 ? 0 : resize_.across.padded;
+    const bool swaps = style.swap_rb != resize_.pixels.is_bgr();
+    const int64_t source[] = {swaps ? 2 * green : 0, green, swaps ? 0 : 2 * green};
     const Term first = terms_.front(), last = terms_.back();
     const Term* terms = terms_.data();
     const int64_t count = kTerms ? kTerms : std::ssize(terms_), width = resize_.across.count;
@@ -220,7 +270,8 @@ class Resampler {
   std::vector<int64_t> held_;  // The source row in each slot of the ring.
   AlignedFloats ring_;
   std::vector<Term> terms_;
-  std::vector<std::byte> last_row_;
+  std::vector<std::byte> line_;  // A source row that cannot be read where it lies.
+  std::optional<YuvPairs> pairs_;
 };
 
 }  // namespace lodserve::image

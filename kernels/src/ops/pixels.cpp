@@ -7,22 +7,7 @@ namespace {
 using namespace image;
 using simd::kLanes;
 
-// `shapes` has (count, height, width, channels) for each tensor.
-std::vector<Pixels> list_images(Inputs tensors, In<int64_t> shapes) {
-  std::vector<Pixels> images;
-  for (const In<std::byte> tensor : tensors) {
-    const int64_t height = shapes[1], width = shapes[2], channels = shapes[3];
-    const auto* data = static_cast<const std::byte*>(tensor.address());
-    for (int64_t i = 0; i < shapes[0]; ++i) {
-      const std::byte* end = data + height * width * channels;
-      images.push_back({std::exchange(data, end), end, height, width, channels, width * channels});
-    }
-    shapes += 4;
-  }
-  return images;
-}
-
-// In the order of _FITS in prepare_image.py.
+// In the order of FITS in _pixels.py.
 enum class Fit { kStretch, kLetterbox, kLetterboxTopLeft, kCenterCrop };
 
 struct Size {
@@ -171,40 +156,59 @@ void paint(WorkBudget& budget, T* out, const Canvas& canvas, const Resize& resiz
   });
 }
 
+// How each image is fitted into the output.
+struct Fitting {
+  Size size;
+  Fit fit;
+  int64_t short_side;
+  float pad_value;
+  bool channels_last;
+};
+
+// Fills one output image, and returns its row of Transform.
 template <class T, int kChannels>
-void prepare(Context& context, T* out, float* transform, Inputs tensors, In<int64_t> shapes,
-             int64_t sampling, bool swap_rb, In<float> levels, In<int32_t> source_sizes,
-             int64_t height, int64_t width, int64_t fit_index, int64_t short_side, float pad_value,
-             bool channels_last, int64_t max_work) {
-  const Style style{static_cast<Sampling>(sampling), swap_rb, levels};
+std::array<float, 6> fit_image(WorkBudget& budget, T* out, const Pixels& pixels, Size source,
+                               const Fitting& fitting, const Style& style) {
+  budget.context().stop_if_cancelled();
   // Luma is taken of the plain pixel values, and gets its levels afterwards.
   static constexpr float kPlainLevels[] = {1, 1, 1, 0, 0, 0};
-  const Style colours{style.sampling, swap_rb, kChannels == 1 ? In<float>(kPlainLevels) : levels};
-  const auto fit = static_cast<Fit>(fit_index);
+  const Style colours{style.sampling, style.swap_rb,
+                      kChannels == 1 ? In<float>(kPlainLevels) : style.levels};
+  const auto [height, width] = fitting.size;
+  const Size resized = resized_size(fitting.fit, source, fitting.size, fitting.short_side);
+  const int64_t left = offset_of(fitting.fit, resized.width, width);
+  const int64_t top = offset_of(fitting.fit, resized.height, height);
+  const auto [rows, columns] = extent_of(source, pixels);
+  const Resize resize(pixels, colours, visible_part(columns, resized.width, left, width),
+                      visible_part(rows, resized.height, top, height));
+  const Canvas canvas{fitting.size, fitting.channels_last, std::max<int64_t>(0, left),
+                      std::max<int64_t>(0, top), fitting.pad_value};
+  paint<T, kChannels>(budget, out, canvas, resize, style);
+  return {float(1.0 * resized.width / source.width),
+          float(1.0 * resized.height / source.height),
+          float(left),
+          float(top),
+          float(source.width),
+          float(source.height)};
+}
+
+template <class T, int kChannels>
+void prepare(Context& context, T* out, float* transform, Inputs tensors, In<int64_t> shapes,
+             Ints coding, int64_t sampling, bool swap_rb, In<float> levels,
+             In<int32_t> source_sizes, int64_t height, int64_t width, int64_t fit,
+             int64_t short_side, float pad_value, bool channels_last, int64_t max_work) {
+  const Style style{static_cast<Sampling>(sampling), swap_rb, levels};
+  const Fitting fitting{{height, width}, Fit(fit), short_side, pad_value, channels_last};
   WorkBudget budget(context, max_work);
-  for (const Pixels& pixels : list_images(tensors, shapes)) {
-    context.stop_if_cancelled();
+  for (const Pixels& pixels : list_images(tensors, shapes, coding)) {
     Size source{pixels.height, pixels.width};
     if (source_sizes) {
       source = {source_sizes[0], source_sizes[1]};
       source_sizes += 2;
     }
-    const Size resized = resized_size(fit, source, {height, width}, short_side);
-    const int64_t left = offset_of(fit, resized.width, width);
-    const int64_t top = offset_of(fit, resized.height, height);
-    const auto [rows, columns] = extent_of(source, pixels);
-    const Resize resize(pixels, colours, visible_part(columns, resized.width, left, width),
-                        visible_part(rows, resized.height, top, height));
-    const Canvas canvas{{height, width},
-                        channels_last,
-                        std::max<int64_t>(0, left),
-                        std::max<int64_t>(0, top),
-                        pad_value};
-    paint<T, kChannels>(budget, out, canvas, resize, style);
+    const auto row = fit_image<T, kChannels>(budget, out, pixels, source, fitting, style);
+    transform = std::copy(row.begin(), row.end(), transform);
     out += kChannels * height * width;
-    *transform++ = 1.0 * resized.width / source.width;
-    *transform++ = 1.0 * resized.height / source.height;
-    for (const int64_t value : {left, top, source.width, source.height}) *transform++ = value;
   }
 }
 
@@ -244,12 +248,13 @@ void write_cut_out(WorkMeter& meter, float* out, const Resize& resize) {
 }
 
 // Box i is `windows[i]` (left, top, right, bottom) of image `owners[i]`.
-void crop_boxes(Context& context, float* out, Inputs tensors, In<int64_t> shapes, int64_t sampling,
-                bool swap_rb, In<float> levels, In<int64_t> owners, In<int64_t> windows,
-                In<int64_t> offsets, int64_t boxes, int64_t height, int64_t max_work) {
+void crop_boxes(Context& context, float* out, Inputs tensors, In<int64_t> shapes, Ints coding,
+                int64_t sampling, bool swap_rb, In<float> levels, In<int64_t> owners,
+                In<int64_t> windows, In<int64_t> offsets, int64_t boxes, int64_t height,
+                int64_t max_work) {
   if (offsets[boxes] == 0) return;
   const Style style{static_cast<Sampling>(sampling), swap_rb, levels};
-  const std::vector<Pixels> images = list_images(tensors, shapes);
+  const std::vector<Pixels> images = list_images(tensors, shapes, coding);
   const int64_t box_cost = 3 * height * divide_up(offsets[boxes], boxes);
   WorkBudget budget(context, max_work);
   parallel_for(context, boxes, box_cost, [&](int64_t begin, int64_t end) {
@@ -267,6 +272,31 @@ void crop_boxes(Context& context, float* out, Inputs tensors, In<int64_t> shapes
   });
 }
 
+void crop_boxes_to_size(Context& context, float* out, Inputs tensors, In<int64_t> shapes,
+                        Ints coding, int64_t sampling, bool swap_rb, In<float> levels,
+                        In<int64_t> owners, In<int64_t> windows, int64_t boxes, int64_t height,
+                        int64_t width, int64_t fit, float pad_value, bool channels_last,
+                        int64_t max_work) {
+  const Style style{static_cast<Sampling>(sampling), swap_rb, levels};
+  const Fitting fitting{{height, width}, Fit(fit), 0, pad_value, channels_last};
+  const std::vector<Pixels> images = list_images(tensors, shapes, coding);
+  const int64_t area = height * width;
+  WorkBudget budget(context, max_work);
+  for (int64_t box = 0; box < boxes; ++box, out += 3 * area) {
+    const In<int64_t> edges = windows + 4 * box;
+    if (edges[0] < edges[2] && edges[1] < edges[3]) {
+      const Pixels cut = images[owners[box]].window(edges[0], edges[1], edges[2], edges[3]);
+      fit_image<float, 3>(budget, out, cut, {cut.height, cut.width}, fitting, style);
+      continue;
+    }
+    context.stop_if_cancelled();
+    for (int c = 0; c < 3; ++c) {
+      const float pad = pad_value * style.gain(c) + style.bias(c);
+      for (int64_t i = 0; i < area; ++i) out[channels_last ? 3 * i + c : c * area + i] = pad;
+    }
+  }
+}
+
 constexpr auto prepare_image = prepare<float, 3>;
 constexpr auto prepare_image_uint8 = prepare<uint8_t, 3>;
 constexpr auto prepare_luma = prepare<float, 1>;
@@ -277,6 +307,7 @@ LODSERVE_KERNEL(prepare_image_uint8);
 LODSERVE_KERNEL(prepare_luma);
 LODSERVE_KERNEL(prepare_luma_uint8);
 LODSERVE_KERNEL(crop_boxes);
+LODSERVE_KERNEL(crop_boxes_to_size);
 
 }  // namespace
 }  // namespace lodserve

@@ -99,7 +99,7 @@ class PipelineTask(Task):
         pipeline, batching = work.pipeline, work.pipeline.batching
         self.cores = Cores.ALL if pipeline.latency else Cores.ONE
         if batching and batching.allows(work.arguments):
-            items = batches.count_items(pipeline.signature, work.arguments)
+            items = batches.count_items(pipeline, work.arguments)
             if items is not None and items < batching.max_size:
                 key = pipeline, batches.joining_key(pipeline.signature, work.arguments)
                 self.batch_rule = BatchRule(key, batching.max_size, batching.max_wait_seconds)

@@ -79,7 +79,8 @@ def call(
         except InvalidArgumentError as error:
             raise error.within(target) from None
         slot = detections.image_slot(declaration)
-        images = list(images_in(inputs.get(slot, [])))
+        form = detections.frame_format(declaration, values)
+        images = list(images_in(inputs.get(slot, []), form.pixel_format))
         files = given_files(words, slot)
         if picture and not images:
             raise InvalidArgumentError(f"--draw needs an image, but this call to {target} has none")
@@ -97,7 +98,7 @@ def call(
         is_text = has_text_lines(result)
         if picture and found:
             for drawing in zip(pictures, images, found, strict=True):
-                detections.save_picture(*drawing, is_text=is_text)
+                detections.save_picture(*drawing, form, is_text=is_text)
     if as_json:
         print_json(tensor_files.json_document(result), indent=None)
         return

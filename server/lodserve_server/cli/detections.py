@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lodserve_kernels.pixel_formats import FORMAT_ATTRS
 from lodserve_proto.codec import image_slots
 from lodserve_proto.detections import Detections, has_text_lines, other_outputs, read_detections
 from lodserve_proto.errors import InvalidArgumentError
@@ -13,6 +14,7 @@ from lodserve_proto.tensor import Tensor
 from lodserve_proto.v1.target_pb2 import Target
 from lodserve_server.cli.tensor_files import replacing
 from lodserve_server.cli.terminal import print_lines, print_table
+from lodserve_server.pipelines.frames import FrameFormat
 from lodserve_server.pipelines.image_formats import ImageSource, is_file
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".avif": "AVIF"}
@@ -21,6 +23,24 @@ _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".a
 def image_slot(target: Target) -> str:
     """Returns the name of the target's first image input, or "" if it has none."""
     return next(iter(image_slots(target)), "")
+
+
+def format_defaults(target: Target) -> dict[str, str]:
+    """The attributes that set the format of the target's frames, each with its default or "".
+
+    A pipeline may have an attribute of such a name for its own use, which has other choices.
+    """
+    ours = {attr.name: set(attr.choices) for attr in FORMAT_ATTRS}
+    return {
+        attr.name: attr.default_value.string_value
+        for attr in target.attrs
+        if attr.name in ours and ours[attr.name] <= {each.string_value for each in attr.choices}
+    }
+
+
+def frame_format(target: Target, attrs: Mapping[str, object]) -> FrameFormat:
+    values = {name: attrs.get(name, value) for name, value in format_defaults(target).items()}
+    return FrameFormat(**{name: str(value) for name, value in values.items() if value})
 
 
 def picture_paths(path: Path, count: int, sources: Sequence[Path]) -> list[Path]:
@@ -71,15 +91,18 @@ def beyond_table(result: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {slot: tensor for slot, tensor in result.items() if slot in slots}
 
 
-def save_picture(path: Path, image: ImageSource, found: Detections, *, is_text: bool) -> None:
+def save_picture(
+    path: Path, image: ImageSource, found: Detections, form: FrameFormat, *, is_text: bool
+) -> None:
     from PIL import Image
 
     from lodserve_server.cli.drawing import draw
     from lodserve_server.pipelines.image_decoding import EncodedImage
 
-    pixels = EncodedImage(image, "the image").decode()[0] if is_file(image) else image
-    channels = np.atleast_3d(pixels)[..., :3].astype(np.uint8)
-    picture = Image.fromarray(np.broadcast_to(channels, (*channels.shape[:2], 3)))
+    if isinstance(image, np.ndarray) and not is_file(image):
+        picture = Image.fromarray(form.as_rgb(image.astype(np.uint8), "the frame"))
+    else:
+        picture = Image.fromarray(EncodedImage(image, "the image").decode()[0])
     draw(picture, found, is_text=is_text)
     with replacing(path) as file:
         picture.save(file, _FORMATS[path.suffix.lower()], quality=88)

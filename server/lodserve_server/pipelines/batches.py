@@ -14,11 +14,18 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, trusted_tensor
 from lodserve_server.pipelines.image_formats import count_images
+from lodserve_server.pipelines.pipeline import Pipeline
+from lodserve_server.pipelines.steps.images import ImageStep
 
 
-def count_items(signature: Signature, arguments: Mapping[str, Any]) -> int | None:
+def count_items(pipeline: Pipeline, arguments: Mapping[str, Any]) -> int | None:
     """Returns the request's number of items. If its inputs disagree, None makes it run alone."""
-    counts = {_count(arguments[name]) for name in signature.inputs}
+    counts = {
+        count_images(arguments[name], step.frame_format(arguments).pixel_format)
+        if isinstance(step := pipeline.steps.get(name), ImageStep)
+        else _count(arguments[name])
+        for name in pipeline.signature.inputs
+    }
     return counts.pop() if len(counts) == 1 else None
 
 
@@ -53,9 +60,7 @@ def split(outputs: Mapping[str, Tensor], counts: Sequence[int]) -> list[dict[str
     ]
 
 
-def _count(value: Tensor | list[Tensor]) -> int | None:
-    if isinstance(value, list):
-        return count_images(value)
+def _count(value: Tensor) -> int | None:
     if value.lod:
         return len(value.lod[0]) - 1
     return len(value.data) if value.data.ndim else None

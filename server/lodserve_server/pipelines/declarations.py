@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lodserve_kernels.pixel_formats import FORMAT_ATTRS, shape_for
 from lodserve_kernels.signature import ANY_DEPTH, ANY_RANK, Attr, Slot
 from lodserve_proto.attributes import Scalar, as_attributes
 from lodserve_proto.dtypes import NUMERIC, TEXT, Array
@@ -14,6 +15,7 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.wording import shown, unknown_name
 from lodserve_server.pipelines.class_attrs import ClassAttr
+from lodserve_server.pipelines.frames import FrameFormat
 from lodserve_server.pipelines.image_formats import WHITE, Colour
 from lodserve_server.pipelines.scope import Scope
 from lodserve_server.pipelines.steps.labels import read_labels
@@ -22,7 +24,7 @@ from lodserve_server.pipelines.table import Table, inside
 _TYPES = ("image", *NUMERIC, *TEXT)
 _ATTR_KINDS: dict[str, type[Scalar]] = {"bool": bool, "int": int, "float": float, "string": str}
 _MAX_EXAMPLE_ITEMS = 1 << 28
-_IMAGE_DOC = "Encoded images (JPEG, PNG, WebP, AVIF, TIFF, GIF, BMP), or uint8 RGB frames."
+_IMAGE_DOC = "Encoded images (JPEG, PNG, WebP, AVIF, TIFF, GIF, BMP), or uint8 frames."
 _BACKGROUNDS = {"white": WHITE, "black": (0, 0, 0), "none": None}
 
 
@@ -37,6 +39,8 @@ class InputDeclaration:
     may_reduce: bool = False
     # What an encoded image's alpha is blended on. With None, it is dropped.
     background: Colour | None = WHITE
+    # The format of frames, unless a request names another.
+    frame_format: FrameFormat = dataclasses.field(default_factory=FrameFormat)
 
 
 def read_input(name: str, value: object) -> InputDeclaration:
@@ -45,13 +49,20 @@ def read_input(name: str, value: object) -> InputDeclaration:
     if kind not in _TYPES:
         raise InvalidArgumentError(unknown_name("type", kind, _TYPES))
     if kind == "image":
-        table.allow(["type", "doc", "reduce", "background"])
+        table.allow(["type", "doc", "reduce", "background", *FrameFormat._fields])
         slot = Slot(
             name, table.get("doc", _IMAGE_DOC), ("bytes", "uint8"), (0, 4), (0, 0), is_list=True
         )
-        noise = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
+        given: dict[str, Any] = {
+            attr.name: attr.check(text)
+            for attr in FORMAT_ATTRS
+            if (text := table.find(attr.name, str)) is not None
+        }
+        form = FrameFormat(**given)
+        frame = shape_for(96, 128, form.pixel_format or "rgb")
+        noise = np.random.default_rng(0).integers(0, 256, frame, np.uint8)
         return InputDeclaration(
-            slot, Tensor(noise), True, table.get("reduce", True), _background(table)
+            slot, Tensor(noise), True, table.get("reduce", True), _background(table), form
         )
 
     table.allow(["type", "doc", "shape", "lod_levels", "example", "example_shape", "example_lod"])
@@ -81,6 +92,18 @@ def read_input(name: str, value: object) -> InputDeclaration:
         example = Tensor(data, table.get("example_lod", one_sequence))
         slot.check(example)
     return InputDeclaration(slot, example)
+
+
+def format_attrs(names: list[str], images: list[InputDeclaration]) -> list[Attr]:
+    """The attributes that image inputs add to a pipeline, with the defaults that they share."""
+    attrs = []
+    for attr in FORMAT_ATTRS:
+        if attr.name in names:
+            first, *others = {getattr(image.frame_format, attr.name) for image in images}
+            attrs.append(
+                dataclasses.replace(attr, default=None if others else first, optional=True)
+            )
+    return attrs
 
 
 def _background(table: Table) -> Colour | None:

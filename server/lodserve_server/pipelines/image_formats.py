@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from lodserve_kernels.pixel_formats import frame_shape, is_batch
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
@@ -74,27 +75,28 @@ def is_file(source: ImageSource) -> bool:
     return isinstance(source, bytes) or source.ndim == 1
 
 
-def images_in(tensors: Iterable[Tensor]) -> Iterator[ImageSource]:
+def images_in(tensors: Iterable[Tensor], pixel_format: str | None = None) -> Iterator[ImageSource]:
     """Yields the files and frames of an image input, in the order in which they are numbered."""
     for tensor in tensors:
-        yield from _images(tensor.data)
+        yield from _images(tensor.data, pixel_format)
 
 
-def count_images(tensors: Iterable[Tensor]) -> int:
-    return sum(len(_images(tensor.data)) for tensor in tensors)
+def count_images(tensors: Iterable[Tensor], pixel_format: str | None) -> int:
+    return sum(len(_images(tensor.data, pixel_format)) for tensor in tensors)
 
 
-def _images(data: Array) -> Array:
+def _images(data: Array, pixel_format: str | None) -> Array:
     """Returns a view of `data` whose first axis runs over its images."""
     if data.dtype == object:
         return data.reshape(-1)
     if data.size and data.dtype == "uint8" and data.ndim > 1:
         is_line = data.size in data.shape
         rows = data.reshape(1, -1) if is_line else data
+        is_frame = pixel_format and not is_line and frame_shape(data.shape, pixel_format)
         # A batch may have a file in each row. Its ends are enough to tell it from a grey frame.
-        if rows.ndim == 2 and _is_signed(rows[0]) and _is_signed(rows[-1]):
+        if rows.ndim == 2 and not is_frame and _is_signed(rows[0]) and _is_signed(rows[-1]):
             return rows
-    return data if data.ndim == 4 or data.shape == (0,) else data[None]
+    return data if is_batch(data.shape, pixel_format) or data.shape == (0,) else data[None]
 
 
 def _is_signed(row: Array) -> bool:

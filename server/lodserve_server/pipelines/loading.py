@@ -9,7 +9,12 @@ from pathlib import Path
 from lodserve_kernels.signature import Example, Signature, Slot
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import shown
-from lodserve_server.pipelines.declarations import InputDeclaration, read_attr, read_input
+from lodserve_server.pipelines.declarations import (
+    InputDeclaration,
+    format_attrs,
+    read_attr,
+    read_input,
+)
 from lodserve_server.pipelines.findings import Findings
 from lodserve_server.pipelines.memory import Reservation
 from lodserve_server.pipelines.pipeline import Batching, Pipeline
@@ -65,16 +70,15 @@ def load_pipeline(
         _read_attrs(document, scope)
 
         decoders = {
-            name: ImageStep(name, scope, inputs[name].background)
-            for name in inputs
-            if inputs[name].is_image
+            name: ImageStep(name, scope, inputs[name]) for name in inputs if inputs[name].is_image
         }
         for name, decoder in decoders.items():
             scope.add_outputs(name, decoder.outputs)
         steps = _read_steps(document, scope)
-        for name, decoder in decoders.items():
-            if inputs[name].may_reduce:
-                decoder.reduce_for(steps.values())
+        images = [inputs[name] for name in decoders]
+        for decoder in decoders.values():
+            decoder.adapt_to(steps)
+            scope.attrs |= {a.name: a for a in format_attrs(decoder.format_attrs, images)}
 
         results, outputs = _read_outputs(document, scope)
         signature = Signature(

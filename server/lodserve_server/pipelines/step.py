@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from lodserve_kernels.signature import Slot
+from lodserve_proto.attributes import Attribute
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.context import CallContext
@@ -20,6 +21,8 @@ class Run:
     # The calls that it serves: several for a batch, and none for a dry run.
     calls: Sequence[CallContext] = ()
     memory: Reservation = field(default_factory=Reservation)
+    # By key, the attributes that tell an operator the format of frames which were not converted.
+    frame_attrs: dict[str, dict[str, Attribute]] = field(default_factory=dict, kw_only=True)
     # While a step cannot check for cancellation itself, another thread may call this to stop it.
     interrupt: Callable[[], None] | None = None
     step_seconds: dict[str, float] = field(default_factory=dict)

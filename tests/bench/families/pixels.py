@@ -7,6 +7,8 @@ from bench.row import Row
 
 # The peers round to whole pixel values, Pillow after each of its passes.
 ROUNDING = {"rtol": 0, "atol": 1.2 / 255}
+# OpenCV's YUV matrix has three decimals, so a converted pixel may round the other way too.
+CONVERTING = {"rtol": 0, "atol": 2.2 / 255}
 
 
 def rows():
@@ -20,6 +22,16 @@ def rows():
     ]:
         yield Row("prepare_image", work, {"Image": frame}, attrs, peers=[peer], **ROUNDING)
 
+    nv12 = data.rng().integers(0, 256, (1620, 1920), np.uint8)
+    yield Row(
+        "prepare_image",
+        "1080p NV12 to 640x640",
+        {"Image": nv12},
+        {"size": [640, 640], "pixel_format": "nv12"},
+        peers=[peers.opencv(from_nv12, nv12)],
+        **CONVERTING,
+    )
+
     corners = data.rng().integers(0, 1000, (20, 2))
     boxes = np.hstack([corners, corners + data.rng().integers([80, 20], [600, 60], (20, 2))])
     yield Row(
@@ -27,6 +39,16 @@ def rows():
         "20 lines from 1080p",
         {"Image": frame, "Boxes": boxes.astype(np.float32)},
         peers=[peers.opencv(cut_outs, frame, boxes.tolist(), tidy=as_columns)],
+        **ROUNDING,
+    )
+    corners = data.rng().integers(0, 600, (8, 2))
+    boxes = np.hstack([corners, corners + data.rng().integers(100, 480, (8, 2))])
+    yield Row(
+        "crop_boxes",
+        "8 boxes to 224x224",
+        {"Image": frame, "Boxes": boxes.astype(np.float32)},
+        {"size": [224, 224]},
+        peers=[peers.opencv(squares, frame, boxes.tolist())],
         **ROUNDING,
     )
 
@@ -37,6 +59,10 @@ def smooth(side, sampling):
 
 def stretch(cv2, frame):
     return cv2.dnn.blobFromImage(frame, 1 / 255, (640, 640), swapRB=True)
+
+
+def from_nv12(cv2, frame):
+    return cv2.dnn.blobFromImage(cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12), 1 / 255, (640, 640))
 
 
 def letterbox(cv2, frame):
@@ -59,6 +85,11 @@ def cut_outs(cv2, frame, boxes):
         cv2.dnn.blobFromImage(cut, 1 / 255, (math.ceil(48 * cut.shape[1] / cut.shape[0]), 48))
         for cut in cuts
     ]
+
+
+def squares(cv2, frame, boxes):
+    cuts = [frame[top:bottom, left:right] for left, top, right, bottom in boxes]
+    return cv2.dnn.blobFromImages(cuts, 1 / 255, (224, 224))
 
 
 def as_columns(*blobs):

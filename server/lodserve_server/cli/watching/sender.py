@@ -19,7 +19,7 @@ from lodserve import (
 from lodserve_proto.attributes import Attribute
 from lodserve_proto.tensor import Input
 from lodserve_proto.v1.target_pb2 import Target
-from lodserve_server.cli.detections import image_slot
+from lodserve_server.cli.detections import format_defaults, image_slot
 from lodserve_server.cli.watching.feed import Feed, Frame
 from lodserve_server.cli.watching.outage import Outage
 
@@ -41,7 +41,9 @@ class Sender:
         if not self._slot:
             raise InvalidArgumentError("watch needs a target with an image input")
         self._attrs = dict(attrs)
-        self._sends_bgr = False
+        self._sends_bgr = "pixel_format" in format_defaults(target)
+        if self._sends_bgr:
+            self._attrs["pixel_format"] = "bgr"
 
     def results(
         self, feed: Feed, *, latest: bool

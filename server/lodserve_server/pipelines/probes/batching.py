@@ -29,7 +29,7 @@ def check_batching(pipeline: Pipeline, run: Run, alone: dict[str, Tensor]) -> No
         step, _, slot = key.partition(".")
         if isinstance(pipeline.steps.get(step), OperatorStep) and slot in _BATCH_POSITIONS:
             raise InvalidArgumentError(f"output {name} holds positions in the whole batch")
-    if batches.count_items(pipeline.signature, run.arguments) is None:
+    if batches.count_items(pipeline, run.arguments) is None:
         raise InvalidArgumentError("every input must have the same number of items")
     for name, each in pipeline.steps.items():
         if isinstance(each, ModelStep) and each.mixes_items:
@@ -59,7 +59,7 @@ def _changed_output(
         other_alone = answer(other)
     except LodserveError:  # The pipeline may refuse the varied inputs, so use the example twice.
         other, other_alone = run.arguments, alone
-    items = batches.count_items(pipeline.signature, run.arguments) or 0
+    items = batches.count_items(pipeline, run.arguments) or 0
     joined = answer(batches.join(pipeline.signature, [other, run.arguments]))
     for got, want in zip(batches.split(joined, [items] * 2), [other_alone, alone], strict=True):
         for name in want:

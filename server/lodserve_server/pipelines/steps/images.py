@@ -1,8 +1,11 @@
-"""The step that turns an image input into a list of `[H, W, 3]` RGB images."""
+"""The step that turns an image input into a list of `[H, W, 3]` RGB images.
 
-from collections.abc import Iterable
+Frames stay as they came if every step that reads them is an operator that takes `pixel_format`.
+"""
+
+from collections.abc import Mapping
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,11 +14,14 @@ from lodserve_kernels.signature import Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.tensor import Tensor, Tensors
-from lodserve_server.pipelines.image_formats import Colour, images_in, is_file
+from lodserve_server.pipelines.declarations import InputDeclaration
+from lodserve_server.pipelines.frames import FrameFormat
+from lodserve_server.pipelines.image_formats import images_in, is_file
 from lodserve_server.pipelines.memory import Reservation
 from lodserve_server.pipelines.scope import Scope
 from lodserve_server.pipelines.step import Run, Step
 from lodserve_server.pipelines.steps.operator import OperatorStep
+from lodserve_server.pipelines.table import inside
 from lodserve_server.runtimes.extras import import_extra
 
 if TYPE_CHECKING:
@@ -28,7 +34,7 @@ MAX_IMAGES = 4096
 class ImageStep:
     """Decodes one image input. The loader adds this step itself, ahead of the declared ones."""
 
-    def __init__(self, name: str, scope: Scope, background: Colour | None) -> None:
+    def __init__(self, name: str, scope: Scope, declared: InputDeclaration) -> None:
         import_extra("PIL.Image", "models")
         from lodserve_server.pipelines.image_decoding import EncodedImage
 
@@ -38,17 +44,40 @@ class ImageStep:
             Slot("SourceSize", "`[N, 2]`: each image's height and width.", ("int32",), (2, 2)),
         ]
         self._name = name
-        self._background = background
+        self._declared = declared
+        # A pipeline that has its own input or attribute of such a name keeps its meaning.
+        self.format_attrs = [
+            key for key in FrameFormat._fields if key not in scope.attrs and not scope.has(key)
+        ]
+        self._passes_frames = False
         self._open = EncodedImage
         self._max_pixels = scope.resources.max_image_pixels
         # This is the smallest size to decode at. It is set only if prepare_image steps alone read
         # the images; they also take 1 or 4 channels, so no conversion to RGB is needed then.
         self._at_least: tuple[int, int] | None = None
 
-    def reduce_for(self, steps: Iterable[Step]) -> None:
-        """Lets JPEGs decode at a reduced size, if every step that reads them would shrink them."""
+    def adapt_to(self, steps: Mapping[str, Step]) -> None:
+        """Leaves out the work that the steps which read the images do not need."""
         key = f"{self._name}.Out"
-        readers = [step for step in steps if any(key in _keys(r) for r in step.reads.values())]
+        readers = {
+            name: step
+            for name, step in steps.items()
+            if any(key in _keys(read) for read in step.reads.values())
+        }
+        converters = []
+        for name, step in readers.items():
+            with inside(f"step {name}"):
+                converters.append(_converts(step, key))
+        self._passes_frames = all(converters)
+        if self._declared.may_reduce:
+            self._reduce_for(list(readers.values()), key)
+
+    def frame_format(self, arguments: Mapping[str, Any]) -> FrameFormat:
+        given = {key: arguments[key] for key in self.format_attrs if arguments.get(key)}
+        return self._declared.frame_format._replace(**given)
+
+    def _reduce_for(self, readers: list[Step], key: str) -> None:
+        """Lets JPEGs decode at a reduced size, if every step that reads them would shrink them."""
         resizers = [s for s in readers if isinstance(s, OperatorStep) and _resizes(s, key)]
         if not readers or resizers != readers:
             return
@@ -62,26 +91,35 @@ class ImageStep:
 
     def run(self, inputs: Tensors, run: Run) -> Tensors:
         assert isinstance(inputs["Image"], list)
+        form = self.frame_format(run.arguments)
+        sources = self._checked(inputs["Image"], form, run.memory)
+        # An operator takes one format, and files decode to RGB.
+        is_mixed = form.pixel_format and not all(isinstance(s, np.ndarray) for s in sources)
+        passes_frames = self._passes_frames and not is_mixed
         images, sizes = [], []
-        for index, source in enumerate(self._checked(inputs["Image"], run.memory)):
+        for index, source in enumerate(sources):
             stop_if_cancelled()
             if isinstance(source, np.ndarray):
-                pixels, size = source, source.shape[:2]
-                if not self._at_least and source.shape[2:] != (3,):
-                    what = f"converting {self._name}[{index}], a {size[1]}x{size[0]} frame"
+                name = f"{self._name}[{index}]"
+                pixels, size = source, form.size_of(source, name)
+                if not passes_frames and not form.is_rgb(source):
+                    what = f"converting {name}, a {size[1]}x{size[0]} frame"
                     run.memory.take(3 * size[0] * size[1], what)
-                    pixels = _as_rgb(source)
+                    pixels = form.as_rgb(source, name)
             else:
                 pixels, size = source.decode(
-                    self._at_least, rgbx=bool(self._at_least), background=self._background
+                    self._at_least, rgbx=bool(self._at_least), background=self._declared.background
                 )
             images.append(Tensor(pixels))
             sizes.append(size)
+        run.frame_attrs[f"{self._name}.Out"] = form.attrs if passes_frames else {}
         return {"Out": images, "SourceSize": Tensor(np.array(sizes, np.int32).reshape(-1, 2))}
 
-    def _checked(self, tensors: list[Tensor], memory: Reservation) -> "list[Array | EncodedImage]":
+    def _checked(
+        self, tensors: list[Tensor], form: FrameFormat, memory: Reservation
+    ) -> "list[Array | EncodedImage]":
         """Checks every frame and every image's header, before anything is decoded."""
-        items = list(islice(images_in(tensors), MAX_IMAGES + 1))
+        items = list(islice(images_in(tensors, form.pixel_format), MAX_IMAGES + 1))
         if len(items) > MAX_IMAGES:
             raise TooLargeError(f"{self._name} has more than the limit of {MAX_IMAGES} images")
         sources: list[Array | EncodedImage] = []
@@ -90,7 +128,8 @@ class ImageStep:
             name = f"{self._name}[{index}]"
             stop_if_cancelled()
             if isinstance(item, np.ndarray) and not is_file(item):
-                sources.append(_checked_frame(item, name))
+                form.size_of(item, name)
+                sources.append(item)
                 continue
             sources.append(image := self._open(item, name, memory))
             total += image.stored_width * image.stored_height
@@ -107,6 +146,19 @@ def _keys(read: str | list[str]) -> list[str]:
     return read if isinstance(read, list) else [read]
 
 
+def _converts(step: Step, key: str) -> bool:
+    """Whether the step takes these images in any pixel format."""
+    if not isinstance(step, OperatorStep) or "pixel_format" not in step.operator.signature.attrs:
+        return False
+    for name in FrameFormat._fields:
+        if name in step.attrs.fixed or name in step.attrs.variable:
+            raise InvalidArgumentError(
+                f"{name} belongs to the image input, which may also hold files; set it there, "
+                f'as in {key.removesuffix(".Out")} = {{ type = "image", {name} = "..." }}'
+            )
+    return step.reads.get("Image") == key
+
+
 def _resizes(step: OperatorStep, key: str) -> bool:
     """Whether the step is a prepare_image of only these images, to a fixed size."""
     return (
@@ -115,17 +167,3 @@ def _resizes(step: OperatorStep, key: str) -> bool:
         and not {"size", "short_side"} & step.attrs.variable.keys()
         and np.shape(step.attrs.fixed["size"]) == (2,)
     )
-
-
-def _checked_frame(frame: Array, name: str) -> Array:
-    if frame.ndim < 2 or frame.shape[2:] not in ((), (1,), (3,), (4,)) or not frame.size:
-        raise InvalidArgumentError(
-            f"{name} has shape {list(frame.shape)}, but a frame must be [H, W] or [H, W, C], with "
-            "1, 3 or 4 channels and at least one pixel"
-        )
-    return frame
-
-
-def _as_rgb(frame: Array) -> Array:
-    frame = np.atleast_3d(frame)
-    return frame.repeat(3, axis=2) if frame.shape[2] == 1 else frame[..., :3]

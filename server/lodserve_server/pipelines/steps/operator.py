@@ -36,7 +36,10 @@ class OperatorStep:
         self._limits = replace(scope.resources.limits, max_tensors=UNLIMITED)
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
-        plan = self.operator.plan(inputs, self.attrs.given(run.arguments), self._limits)
+        attrs = self.attrs.given(run.arguments)
+        if isinstance(images := self.reads.get("Image"), str):
+            attrs |= run.frame_attrs.get(images, {})
+        plan = self.operator.plan(inputs, attrs, self._limits)
         size = plan.scratch + sum(output.nbytes for output in plan.outputs.values())
         run.memory.take(size, self.operator.signature.name)
         return plan.run_here()
