@@ -18,8 +18,9 @@ from typing import Any, ClassVar, Self
 import grpc
 from numpy.typing import DTypeLike
 
+from lodserve._affinity import Route
 from lodserve._async_stream import AsyncStream
-from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default
+from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, Headers, session_headers
 from lodserve._frames import FrameResult, Inputs, StreamState, checked_frames
 from lodserve._grpc_internals import is_not_serving
 from lodserve._messages import Result, decode_reply, encode_request
@@ -51,11 +52,17 @@ class AsyncClient(BaseClient):
         *,
         outputs: Sequence[str] | None = None,
         timeout: float | Default | None = Default.TIMEOUT,
+        session: str | None = None,
     ) -> Result:
         """See Client.run."""
         images = await self._image_slots(name, timeout) if has_image_objects(inputs) else ()
         request = encode_request(name, inputs, attrs, outputs, self._shared, images=images)
-        return decode_reply(await self._call(self._run, request, timeout))
+        method = (
+            self._run
+            if session is None
+            else partial(self._run_in, session, session_headers(session))
+        )
+        return decode_reply(await self._call(method, request, timeout))
 
     async def stream(
         self,
@@ -66,10 +73,14 @@ class AsyncClient(BaseClient):
         latest: bool = False,
         outputs: Sequence[str] | None = None,
         timeout: float | Default | None = Default.TIMEOUT,
+        session: str | None = None,
     ) -> AsyncGenerator[FrameResult, None]:
         """See Client.stream. `frames` is read on the event loop, so it must not block."""
         options = self._call_options(timeout)
         method = partial(self._run_stream, metadata=options["metadata"])
+        if session is not None:
+            metadata = (*(options["metadata"] or ()), *session_headers(session))
+            method = partial((await self._route(session)).run_stream, metadata=metadata)
         state = StreamState(name, attrs, outputs, options["timeout"], self._shared, latest=latest)
         stream = AsyncStream(
             state,
@@ -83,6 +94,8 @@ class AsyncClient(BaseClient):
         except grpc.RpcError as error:
             if error is state.source_error:
                 raise
+            if session is not None:
+                self._affinity.note_failure(error)
             raise self._translate(error) from error
         except asyncio.CancelledError:
             self._raise_if_closed()
@@ -132,13 +145,34 @@ class AsyncClient(BaseClient):
     async def close(self) -> None:
         """See Client.close."""
         self._closed = True
-        await self._channel.close()
+        for channel in (self._channel, *self._affinity.close()):
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def _route(self, session: str) -> Route:
+        if not self._affinity.is_resolved:
+            await asyncio.to_thread(self._affinity.resolve)
+        return self._affinity.route(session)
+
+    async def _run_in(
+        self,
+        session: str,
+        headers: Headers,
+        request: bytes,
+        timeout: float | None,
+        metadata: Headers | None,
+    ) -> Any:
+        route = await self._route(session)
+        try:
+            return await route.run(request, timeout=timeout, metadata=(*(metadata or ()), *headers))
+        except grpc.RpcError as error:
+            self._affinity.note_failure(error)
+            raise
 
     async def _image_slots(self, name: str, timeout: float | Default | None) -> list[str]:
         request = inference_pb2.DescribeRequest(target=name)

@@ -3,15 +3,19 @@
 import enum
 import math
 import os
+import secrets
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, ClassVar
+from urllib.parse import quote
 
 import grpc
 from grpc_health.v1 import health_pb2
 
 from lodserve import _channel
+from lodserve._affinity import Affinity, Route
 from lodserve._credentials import TLS, Token, as_tls, channel_credentials, handshake_advice
 from lodserve._grpc_internals import code_of, was_turned_away
 from lodserve._retries import Retries, trailer
@@ -20,8 +24,11 @@ from lodserve_proto import errors, oip
 from lodserve_proto.codec import SERVICE
 from lodserve_proto.constants import LONGEST_TIMEOUT_SECONDS
 from lodserve_proto.oip import oip_pb2
+from lodserve_proto.sessions import CALL_ID_KEY, SESSION_KEY, checked_session
 from lodserve_proto.v1 import inference_pb2
 from lodserve_proto.wording import shown
+
+Headers = tuple[tuple[str, str], ...]
 
 HEALTH_REQUEST = health_pb2.HealthCheckRequest()
 SERVING = health_pb2.HealthCheckResponse.SERVING
@@ -58,9 +65,15 @@ class BaseClient:
         self._retries = _as_retries(retries)
         self._tls = as_tls(tls)
         self._token = None if token is None else Token(token)
-        self._channel = self._connect(addresses)
-        self._run = self._channel.unary_unary(f"/{SERVICE}/Run")
-        self._run_stream = self._channel.stream_stream(f"/{SERVICE}/RunStream")
+        target, name = _channel.grpc_target(addresses), self._tls.server_name if self._tls else None
+        options = _channel.name_options(addresses, name) if self._tls else []
+        self._channel = _connect(self._grpc, self._tls, [*_channel.OPTIONS, *options], target)
+        route = Route.over(self._channel)
+        self._run, self._run_stream = route.run, route.run_stream
+        # A session's channel lists a name's addresses, but must still ask for that name.
+        options = options or _channel.name_options(addresses, _channel.dns_name(target))
+        connect = partial(_connect, self._grpc, self._tls, [*_channel.SESSION_OPTIONS, *options])
+        self._affinity = Affinity(addresses, route, connect)
         self._list_targets = self._method(
             f"{SERVICE}/ListTargets", inference_pb2.ListTargetsResponse
         )
@@ -75,14 +88,6 @@ class BaseClient:
             oip_pb2.SystemSharedMemoryUnregisterResponse,
         )
         self._shared = SharedArrays(addresses)
-
-    def _connect(self, addresses: Sequence[str]) -> Any:
-        target = _channel.grpc_target(addresses)
-        options = [*_channel.OPTIONS, *_channel.user_agent_options(target)]
-        if self._tls is None:
-            return self._grpc.insecure_channel(target, options)
-        options += _channel.name_options(addresses, self._tls.server_name)
-        return self._grpc.secure_channel(target, channel_credentials(self._tls), options)
 
     def _method(self, path: str, response: Any) -> Any:
         return self._channel.unary_unary(
@@ -119,6 +124,19 @@ class BaseClient:
         if kind is errors.TooLargeError and not reason:
             return kind(f"{details}; the server's --max-message-size sets the limit")
         return kind(details)
+
+
+def session_headers(session: str) -> Headers:
+    """Call it once for all the tries of a call, since it makes up their common id."""
+    name = quote(checked_session(session), safe="")
+    return (SESSION_KEY, name), (CALL_ID_KEY, secrets.token_hex(16))
+
+
+def _connect(library: Any, tls: TLS | None, options: Sequence[object], target: str) -> Any:
+    options = [*options, *_channel.user_agent_options(target)]
+    if tls is None:
+        return library.insecure_channel(target, options)
+    return library.secure_channel(target, channel_credentials(tls), options)
 
 
 def _as_retries(retries: object) -> int:

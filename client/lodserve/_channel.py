@@ -1,5 +1,6 @@
 """Turns a caller's addresses into a gRPC target and its channel options."""
 
+import ipaddress
 import json
 import re
 import secrets
@@ -17,8 +18,9 @@ _UNIX_SCHEMES = ("unix:", "unix-abstract:")
 _GRPC_SCHEMES = ("dns:", "ipv4:", "ipv6:", *_UNIX_SCHEMES)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:/\s]+))(?::(?P<port>\d{1,5}))?")
 
-# Calls change nothing on a server, so all may be repeated. A stopping server cancels those that it
-# has not yet seen. RESOURCE_EXHAUSTED is left out, since gRPC's own "too large" has that code.
+# Every call may be repeated: only a session's calls change anything, and they carry an id. A
+# stopping server cancels the calls that it has not yet seen. RESOURCE_EXHAUSTED is left out, since
+# gRPC's own "too large" has that code.
 RETRIED_CODES = ("UNAVAILABLE", "CANCELLED")
 
 _SERVICE_CONFIG = {
@@ -65,6 +67,20 @@ OPTIONS = [
 ]
 
 
+# The channels of sessions stay with the first server that they reach.
+SESSION_OPTIONS = [
+    *(option for option in OPTIONS if option[0] != "grpc.service_config"),
+    (
+        "grpc.service_config",
+        json.dumps(_SERVICE_CONFIG | {"loadBalancingConfig": [{"pick_first": {}}]}),
+    ),
+    # By default gRPC also tries the next server after 250 ms. This is the longest wait it allows.
+    ("grpc.happy_eyeballs_connection_attempt_delay_ms", 2000),
+    # An idle channel would disconnect, and then choose its server anew.
+    ("grpc.client_idle_timeout_ms", 2**31 - 1),
+]
+
+
 def as_addresses(given: object) -> list[str]:
     addresses: list[Any] = (
         list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -82,8 +98,51 @@ def grpc_target(addresses: Sequence[str]) -> str:
     endpoints = [_split(address) for address in addresses]
     if len(endpoints) == 1:
         return f"dns:///{_join(*endpoints[0])}"
+    return _fixed_target([(_resolve(host), port) for host, port in endpoints])
+
+
+def is_one_server(addresses: Sequence[str]) -> bool:
+    """Whether the addresses can only ever lead to one server."""
+    if len(addresses) > 1:
+        return False
+    if addresses[0].startswith(_GRPC_SCHEMES):
+        return not addresses[0].startswith("dns:") and "," not in addresses[0]
+    try:
+        ipaddress.ip_address(_split(addresses[0])[0])
+    except ValueError:
+        return False
+    return True
+
+
+def ordered_targets(addresses: Sequence[str]) -> dict[str, str]:
+    """Returns a target for each server, which lists that server first and then the others."""
+    target = grpc_target(addresses)
+    scheme, _, listed = target.partition(":")
+    try:
+        if scheme != "dns":
+            servers = sorted({_split(each) for each in listed.lstrip("/").split(",")})
+        elif name := dns_name(target):
+            host, port = _split(name)
+            servers = [(ip, port) for ip in sorted(set(_resolve_all(host)))]
+        else:
+            servers = []
+    except (InvalidArgumentError, UnavailableError):
+        servers = []  # gRPC may still reach it, as through a proxy.
+    if len(servers) < 2:
+        return {"": target}
+    return {
+        _join(*each): _fixed_target(servers[n:] + servers[:n]) for n, each in enumerate(servers)
+    }
+
+
+def dns_name(target: str) -> str | None:
+    """The host and port of a target that the system's resolver looks up."""
+    match = re.fullmatch(r"dns:(?:///)?([^/]+)", target)
+    return match[1] if match else None
+
+
+def _fixed_target(resolved: Sequence[tuple[str, int]]) -> str:
     # gRPC takes a fixed list only as literals of one family.
-    resolved = [(_resolve(host), port) for host, port in endpoints]
     if not any(":" in ip for ip, _ in resolved):
         return "ipv4:" + ",".join(_join(ip, port) for ip, port in resolved)
     return "ipv6:" + ",".join(
@@ -123,9 +182,14 @@ def _join(host: str, port: int) -> str:
 
 
 def _resolve(host: str) -> str:
+    return _resolve_all(host)[0]
+
+
+def _resolve_all(host: str) -> list[str]:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise UnavailableError(f"cannot resolve {shown(host)}: {error}") from None
-    # An IPv4 address is preferred, because servers listen on IPv4 by default.
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    # IPv4 addresses are preferred, because servers listen on IPv4 by default.
+    ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
+    return [str(entry[4][0]) for entry in ipv4 or found]

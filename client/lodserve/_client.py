@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import grpc
 from numpy.typing import DTypeLike
 
-from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default
+from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, Headers, session_headers
 from lodserve._frames import FrameResult, Inputs, StreamState, checked_frames
 from lodserve._grpc_internals import is_not_serving
 from lodserve._messages import Result, decode_reply, encode_request
@@ -46,15 +46,22 @@ class Client(BaseClient):
         *,
         outputs: Sequence[str] | None = None,
         timeout: float | Default | None = Default.TIMEOUT,
+        session: str | None = None,
     ) -> Result:
         """Runs an operator or a pipeline, and returns all its outputs or those in `outputs`.
 
         An input is a Tensor, an array or nested list, a list of tensors or arrays for a list
-        slot, or bytes or str, or a list of them. Output arrays are read-only.
+        slot, or bytes or str, or a list of them. Output arrays are read-only. For a pipeline that
+        keeps state, such as a tracker's, calls with the same `session` are frames of one video.
         """
         images = self._image_slots(name, timeout) if has_image_objects(inputs) else ()
         request = encode_request(name, inputs, attrs, outputs, self._shared, images=images)
-        return decode_reply(self._call(self._run, request, timeout))
+        method = (
+            self._run
+            if session is None
+            else partial(self._run_in, session, session_headers(session))
+        )
+        return decode_reply(self._call(method, request, timeout))
 
     def stream(
         self,
@@ -65,15 +72,20 @@ class Client(BaseClient):
         latest: bool = False,
         outputs: Sequence[str] | None = None,
         timeout: float | Default | None = Default.TIMEOUT,
+        session: str | None = None,
     ) -> Generator[FrameResult, None, None]:
         """Runs a target on each of `frames`, several at a time, and yields one result for each.
 
         Results come in order, and a frame that fails does not end the stream. With `latest`, a
         frame that still waits when a newer one comes is dropped. `timeout` limits each frame, not
-        the stream. `frames` is read on another thread.
+        the stream. `frames` is read on another thread. A pipeline's state ends with the stream,
+        unless it belongs to a `session`.
         """
         options = self._call_options(timeout)
         method = partial(self._run_stream, metadata=options["metadata"])
+        if session is not None:
+            metadata = (*(options["metadata"] or ()), *session_headers(session))
+            method = partial(self._affinity.route(session).run_stream, metadata=metadata)
         state = StreamState(name, attrs, outputs, options["timeout"], self._shared, latest=latest)
         stream = Stream(
             state,
@@ -85,6 +97,8 @@ class Client(BaseClient):
         except grpc.RpcError as error:
             if error is state.source_error:
                 raise
+            if session is not None:
+                self._affinity.note_failure(error)
             raise self._translate(error) from error
 
     @contextmanager
@@ -139,13 +153,29 @@ class Client(BaseClient):
     def close(self) -> None:
         """Closes the connection, and cancels the calls in flight."""
         self._closed = True
-        self._channel.close()
+        for channel in (self._channel, *self._affinity.close()):
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _run_in(
+        self,
+        session: str,
+        headers: Headers,
+        request: bytes,
+        timeout: float | None,
+        metadata: Headers | None,
+    ) -> Any:
+        route = self._affinity.route(session)
+        try:
+            return route.run(request, timeout=timeout, metadata=(*(metadata or ()), *headers))
+        except grpc.RpcError as error:
+            self._affinity.note_failure(error)
+            raise
 
     def _image_slots(self, name: str, timeout: float | Default | None) -> list[str]:
         request = inference_pb2.DescribeRequest(target=name)

@@ -35,6 +35,11 @@ def was_turned_away(error: grpc.RpcError) -> bool:
     return error.code().name == error.details() == "CANCELLED"
 
 
+def could_not_connect(error: grpc.RpcError) -> bool:
+    """Whether no address of the call's channel took a connection."""
+    return "failed to connect to all addresses" in (error.details() or "")
+
+
 def is_not_serving(details: str) -> bool:
     """Whether a call failed because the server reports NOT_SERVING.
 

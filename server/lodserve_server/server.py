@@ -23,6 +23,7 @@ from lodserve_server.calls.regions import Regions
 from lodserve_server.calls.request_path import RequestPath
 from lodserve_server.calls.resources import resources_for
 from lodserve_server.calls.scheduler import Scheduler
+from lodserve_server.calls.sessions import Sessions
 from lodserve_server.calls.stats import CallStats
 from lodserve_server.calls.streams import Streams
 from lodserve_server.calls.watcher import PipelineState, Watcher
@@ -88,7 +89,9 @@ async def _start_backend(
     gauge = MemoryGauge(settings.max_in_flight_size, memory)
     _run_beside(stack, gauge.keep_tidy())
     gate = stack.enter_context(closing(Gate(settings, cores.pool, gauge, stopping, hang_up)))
-    path = RequestPath(catalog, gate, scheduler, stats, settings.limits)
+    sessions = Sessions(settings)
+    _run_beside(stack, sessions.keep_tidy())
+    path = RequestPath(catalog, gate, scheduler, stats, settings.limits, sessions)
     return Backend(
         gate=gate,
         path=path,

@@ -121,6 +121,16 @@ class Settings:
     idle_timeout: float = _setting(
         600.0, "How long a stream may go without a frame; 0 for ever.", "seconds"
     )
+    max_sessions: int = _setting(256, "How many sessions may have a state.", "count", least=1)
+    max_state_size: int = _setting(
+        4 * MIB,
+        "The most that a pipeline may keep for one stream or session.",
+        "size",
+        default_in_words="4MiB",
+    )
+    session_timeout: float = _setting(
+        600.0, "How long a session's state lasts without a frame; 0 for ever.", "seconds"
+    )
     shared_memory: bool = _setting(
         False, "Let clients on this box pass tensors in /dev/shm.", "flag"
     )

@@ -9,6 +9,7 @@ from lodserve_kernels.pool import Pool
 from lodserve_server.calls.catalog import Catalog
 from lodserve_server.calls.request_path import RequestPath
 from lodserve_server.calls.scheduler import Scheduler
+from lodserve_server.calls.sessions import Sessions
 from lodserve_server.calls.stats import CallStats
 from lodserve_server.context import CallContext
 from lodserve_server.overload.gate import Gate
@@ -40,5 +41,7 @@ def backend(workers=1, **flags):
         closing(Gate(settings, pool, gauge, asyncio.Event(), print)) as gate,
     ):
         catalog, scheduler = Catalog(), Scheduler(pool, memory)
-        path = RequestPath(catalog, gate, scheduler, CallStats(), settings.limits)
+        path = RequestPath(
+            catalog, gate, scheduler, CallStats(), settings.limits, Sessions(settings)
+        )
         yield SimpleNamespace(**locals())

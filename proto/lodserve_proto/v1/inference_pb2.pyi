@@ -133,7 +133,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("version", "isa", "uptime_seconds", "core_plan", "workers", "queue_depth", "in_flight", "targets", "duration_bounds_seconds", "pipelines")
+    __slots__ = ("version", "isa", "uptime_seconds", "core_plan", "workers", "queue_depth", "in_flight", "targets", "duration_bounds_seconds", "pipelines", "session_states", "stream_states", "state_bytes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ISA_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -144,6 +144,9 @@ class StatusResponse(_message.Message):
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     DURATION_BOUNDS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PIPELINES_FIELD_NUMBER: _ClassVar[int]
+    SESSION_STATES_FIELD_NUMBER: _ClassVar[int]
+    STREAM_STATES_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: str
     isa: str
     uptime_seconds: float
@@ -154,7 +157,10 @@ class StatusResponse(_message.Message):
     targets: _containers.RepeatedCompositeFieldContainer[TargetStats]
     duration_bounds_seconds: _containers.RepeatedScalarFieldContainer[float]
     pipelines: _containers.RepeatedCompositeFieldContainer[PipelineStatus]
-    def __init__(self, version: _Optional[str] = ..., isa: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., core_plan: _Optional[_Union[CorePlan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., queue_depth: _Optional[int] = ..., in_flight: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[TargetStats, _Mapping]]] = ..., duration_bounds_seconds: _Optional[_Iterable[float]] = ..., pipelines: _Optional[_Iterable[_Union[PipelineStatus, _Mapping]]] = ...) -> None: ...
+    session_states: int
+    stream_states: int
+    state_bytes: int
+    def __init__(self, version: _Optional[str] = ..., isa: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., core_plan: _Optional[_Union[CorePlan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., queue_depth: _Optional[int] = ..., in_flight: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[TargetStats, _Mapping]]] = ..., duration_bounds_seconds: _Optional[_Iterable[float]] = ..., pipelines: _Optional[_Iterable[_Union[PipelineStatus, _Mapping]]] = ..., session_states: _Optional[int] = ..., stream_states: _Optional[int] = ..., state_bytes: _Optional[int] = ...) -> None: ...
 
 class PipelineStatus(_message.Message):
     __slots__ = ("name", "ready", "error", "loaded_at", "version", "warnings", "resident_bytes", "working_bytes")

@@ -27,6 +27,7 @@ class Target:
     plan: Callable[[Tensors, dict[str, Attribute], Limits], Plan]
     task_type: type[Task]
     version: str  # The digest of a pipeline's files, or the package's version for an operator.
+    keeps_state: bool = False
 
 
 _PACKAGE_VERSION = version()
@@ -60,7 +61,12 @@ class Catalog:
 
     def install(self, pipeline: Pipeline) -> None:
         target = Target(
-            "pipeline", pipeline.signature, pipeline.plan, PipelineTask, pipeline.version
+            "pipeline",
+            pipeline.signature,
+            pipeline.plan,
+            PipelineTask,
+            pipeline.version,
+            bool(pipeline.state_keys),
         )
         self._replace(self._pipelines | {pipeline.signature.name: target})
 

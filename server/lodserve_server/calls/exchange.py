@@ -9,6 +9,7 @@ from lodserve_proto.codec import Timings
 from lodserve_proto.dtypes import Array
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.calls.reply import Reply
+from lodserve_server.context import Session
 
 
 class Exchange(Protocol):
@@ -23,6 +24,9 @@ class Exchange(Protocol):
     reply: Reply
 
     def target_name(self) -> str: ...
+
+    def session(self) -> Session | None:
+        """The session that the message itself names. Only a target that keeps state asks."""
 
     def decode(self) -> tuple[Tensors, dict[str, Attribute], Sequence[str]]:
         """The inputs, the attributes, and the outputs asked for."""

@@ -110,11 +110,15 @@ class FairQueue(Generic[_Item]):
             for flow in sorted(connection.waiting, key=_by_use):
                 yield from flow.items
 
-    def add(self, item: _Item, connection: Hashable, flow: Hashable, cost: float) -> None:
+    def add(
+        self, item: _Item, connection: Hashable, flow: Hashable, cost: float, *, first: bool = False
+    ) -> None:
         """`cost` is the worker time that the item is expected to take, in seconds."""
         flows = self._connections.add(connection, cost)
         own = flows.add(flow, cost)
         own.items[item] = None
+        if first:
+            own.items = {item: None} | own.items
         self.waiting[item] = flows, own, cost
 
     def remove(self, item: _Item) -> None:

@@ -2,15 +2,21 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from lodserve_proto.tensor import Tensor
 from lodserve_server.calls.stats import TargetStats
 from lodserve_server.calls.tasks import BatchRule, Cores, Job, Task
+from lodserve_server.calls.turns import Turn
 from lodserve_server.context import CallContext
+from lodserve_server.overload.gate import Ticket
 from lodserve_server.overload.working_memory import Grant, WorkingMemory
 from lodserve_server.pipelines import batches
 from lodserve_server.pipelines.pipeline import PipelineCall
 from lodserve_server.pipelines.step import Run
+
+# For each worker, this many frames of one state may have begun and not had their turn.
+_FRAMES_AHEAD = 2
 
 
 class _Batch(Job):
@@ -51,9 +57,7 @@ class _Batch(Job):
         for task in tasks:
             try:
                 if not task.done.cancelled():
-                    task.work.outputs = self._run(
-                        Run(task.work.arguments, [task.call], self._memory)
-                    )
+                    task.work.outputs = self._run(task.next_run(self._memory))
             except Exception as error:
                 task.error = error
 
@@ -84,7 +88,8 @@ class _Batch(Job):
             raise
         finally:
             self._current = None
-        self._step_seconds.append(run.step_seconds)
+        if run.paused is None:
+            self._step_seconds.append(run.step_seconds)
         return outputs
 
 
@@ -104,3 +109,44 @@ class PipelineTask(Task):
                 key = pipeline, batches.joining_key(pipeline.signature, work.arguments)
                 self.batch_rule = BatchRule(key, batching.max_size, batching.max_wait_seconds)
                 self.items = items
+
+    def next_run(self, memory: Grant) -> Run:
+        return Run(self.work.arguments, [self.call], memory)
+
+
+class _StatefulJob(_Batch):
+    def finish(self) -> None:
+        try:
+            super().finish()
+        finally:
+            cast(StatefulTask, self.tasks[0]).end_job()
+
+
+class StatefulTask(PipelineTask):
+    """A frame of a stream or session. Ahead of its turn, it pauses and frees its worker."""
+
+    job_type = _StatefulJob
+
+    def __init__(self, work: PipelineCall, ticket: Ticket, stats: TargetStats, turn: Turn) -> None:
+        super().__init__(work, (), ticket.call, stats)
+        self._ticket = ticket
+        self._turn = turn
+        self._run: Run | None = None
+        self.done.add_done_callback(lambda _: turn.close())
+
+    def may_start(self, workers: int) -> bool:
+        return self._turn.is_among_first(1 if self.is_paused else _FRAMES_AHEAD * workers)
+
+    def next_run(self, memory: Grant) -> Run:
+        self._run = self._run or Run(self.work.arguments, [self.call], turn=self._turn)
+        self._run.memory = memory
+        return self._run
+
+    def end_job(self) -> None:
+        run = self._run
+        self.is_paused = bool(run and run.paused is not None and not self.done.done())
+        if run and self.is_paused and not self.error:
+            # As working memory, these bytes could keep the earlier frame from ever running.
+            self._ticket.add(self.work.pipeline.paused_bytes(run))
+        else:
+            self._run, self.is_paused = None, False

@@ -3,23 +3,30 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
+from typing import cast
 
 from lodserve_kernels.limits import Limits
 from lodserve_proto import errors
 from lodserve_proto.codec import Timings
 from lodserve_server.calls.call_log import log, log_failure, log_success
-from lodserve_server.calls.catalog import Catalog
+from lodserve_server.calls.catalog import Catalog, Target
 from lodserve_server.calls.exchange import Exchange
+from lodserve_server.calls.pipeline_tasks import StatefulTask
 from lodserve_server.calls.preparation import Preparation
 from lodserve_server.calls.repeats import Repeats
 from lodserve_server.calls.scheduler import Scheduler
+from lodserve_server.calls.sessions import Sessions
 from lodserve_server.calls.stats import CallStats, TargetStats
 from lodserve_server.calls.tasks import Task
+from lodserve_server.calls.turns import Turn
 from lodserve_server.context import CallContext
 from lodserve_server.overload.gate import Gate, Ticket
 from lodserve_server.overload.link import Link
+from lodserve_server.pipelines.pipeline import PipelineCall
 
 # A client's timer fires a little before the server's, and arrives as a cancellation.
 _DEADLINE_SLACK_SECONDS = 0.02
@@ -44,8 +51,15 @@ class RequestPath:
     """
 
     def __init__(
-        self, catalog: Catalog, gate: Gate, scheduler: Scheduler, stats: CallStats, limits: Limits
+        self,
+        catalog: Catalog,
+        gate: Gate,
+        scheduler: Scheduler,
+        stats: CallStats,
+        limits: Limits,
+        sessions: Sessions,
     ) -> None:
+        self.sessions = sessions
         self._catalog = catalog
         self._gate = gate
         self._scheduler = scheduler
@@ -82,10 +96,13 @@ class RequestPath:
         """Admits, decodes and checks a request, and gives its work to the scheduler."""
         started, call, stats = perf_counter(), ticket.call, self._stats.unknown
         self._stats.received_bytes += len(exchange.message)
+        turn = None
         try:
             repeat = self._repeats.find(exchange)
             target = repeat.target if repeat else self._catalog.find(exchange.target_name())
             stats = self._stats.of(target.signature.name)
+            if target.keeps_state:
+                turn = self._take_turn(target, exchange, call)  # A refused frame counts too.
             has_deadline = call.deadline is not None
             ticket.admit(self._scheduler.expected_wait(stats.name, call) if has_deadline else 0)
             if repeat:
@@ -97,9 +114,14 @@ class RequestPath:
                 ticket.reserve(preparation.nbytes())  # Its buffers are untouched so far.
                 checked = preparation.checked_at
                 work, args = preparation.plan.work, preparation.args
-            task = target.task_type(work, args, call, stats)
+            if turn:
+                task: Task = StatefulTask(cast(PipelineCall, work), ticket, stats, turn)
+            else:
+                task = target.task_type(work, args, call, stats)
             self._scheduler.submit(task)
         except Exception as cause:
+            if turn:
+                turn.refuse()
             # In a variable, the error would form a cycle with this frame and keep the request.
             raise self._record_failure(cause, stats, call) from None
         return Request(exchange, task, preparation, started, checked)
@@ -148,6 +170,17 @@ class RequestPath:
         except errors.LodserveError:
             stats = self._stats.unknown
         stats.dropped_frames += frames
+
+    def _take_turn(self, target: Target, exchange: Exchange, call: CallContext) -> Turn | None:
+        session = exchange.session() or call.session
+        turn = self.sessions.take_turn(target.signature.name, target.version, call, session)
+        if turn:
+            turn.on_release = partial(self._dispatch_soon, asyncio.get_running_loop())
+        return turn
+
+    def _dispatch_soon(self, loop: asyncio.AbstractEventLoop) -> None:
+        with suppress(RuntimeError):  # A step may outlast the loop of a server that stops.
+            loop.call_soon_threadsafe(self._scheduler.dispatch)
 
     def _record_failure(
         self, cause: Exception, stats: TargetStats, call: CallContext

@@ -93,7 +93,8 @@ class Scheduler:
         self.dispatch()
 
     def is_waiting(self, task: Task) -> bool:
-        return task in self._queue.waiting
+        """Whether its work has yet to begin."""
+        return task in self._queue.waiting and not task.is_paused
 
     def cancel(self, task: Task) -> None:
         """A job stops once all its tasks are cancelled. A Python step runs on, on its worker."""
@@ -136,6 +137,8 @@ class Scheduler:
         return None
 
     def _is_ready(self, task: Task) -> bool:
+        if not task.may_start(self._pool.size):
+            return False
         if (size := self._awaiting_memory.get(task)) and not self._memory.may_start(size):
             return False
         if rule := task.batch_rule:
@@ -164,6 +167,12 @@ class Scheduler:
         self._queue.add(task, call.caller, call.stream or target, self._loads[target].seconds)
         self._awaiting_memory[task] = size
         self._memory.awaited = max(self._memory.awaited, size)
+
+    def _resume_later(self, task: Task) -> None:
+        """Puts a paused task back, ahead of the later frames that will have to wait for it."""
+        call, target = task.call, task.stats.name
+        self._loads[target].tasks += 1
+        self._queue.add(task, call.caller, call.stream or target, 0.0, first=True)
 
     def _end_wait_for_memory(self, task: Task) -> int:
         size = self._awaiting_memory.pop(task, 0)
@@ -251,12 +260,16 @@ class Scheduler:
                 task.error = None  # Nobody will take the error of a cancelled task.
             elif task.error and isinstance(task.error, MemoryTakenError):
                 self._wait_for_memory(task, task.error.size)
+            elif task.is_paused and not task.error:
+                task.call.compute_seconds += native.compute_seconds
+                self._resume_later(task)
             else:
-                task.call.queue_seconds = job.started - task.submitted + native.queue_seconds
-                task.call.compute_seconds = native.compute_seconds
+                call, earlier = task.call, task.call.compute_seconds
+                call.queue_seconds = job.started - task.submitted + native.queue_seconds - earlier
+                call.compute_seconds += native.compute_seconds
                 task.done.set_result(None)
                 if not task.error:
-                    load.seconds += (seconds - load.seconds) * _NEWEST_WEIGHT
+                    load.seconds += (seconds + earlier * workers - load.seconds) * _NEWEST_WEIGHT
             task.job = None
         if self._queue.waiting:
             self.dispatch()

@@ -16,6 +16,7 @@ from lodserve_proto.constants import (
 )
 from lodserve_server.calls.exchange import Exchange
 from lodserve_server.calls.request_path import Request, RequestPath, abandonment
+from lodserve_server.context import CallContext
 from lodserve_server.overload.gate import Gate, StreamTicket, Ticket
 from lodserve_server.overload.link import Link
 
@@ -103,6 +104,7 @@ class _Stream:
             reader.cancel()
             stop.cancel()
             self._abandon_frames()
+            self._path.sessions.end_stream(self._number)
         if reader.cancelled() or not reader.done():
             raise errors.UnavailableError("the server is stopping")
         reader.result()
@@ -155,8 +157,9 @@ class _Stream:
             self._path.count_dropped(frame.exchange, frame.skipped)
         size = len(frame.exchange.message)
         call = self._ticket.link.call.for_frame(self._number, frame.timeout)
+        call.skipped = frame.skipped
         if self._pending:
-            self._drop_if_waiting(self._pending[-1])
+            self._drop_if_waiting(self._pending[-1], call)
         newest = _PendingReply(frame, self._ticket.for_frame(call, size), size)
         self._window_bytes += size
         self._pending.append(newest)
@@ -164,12 +167,13 @@ class _Stream:
         self._start_frames()
         return STREAM_WINDOW_FRAMES if frame.if_dropped is None else STREAM_WINDOW_LATEST_FRAMES
 
-    def _drop_if_waiting(self, pending: _PendingReply) -> None:
+    def _drop_if_waiting(self, pending: _PendingReply, newer: CallContext) -> None:
         frame = pending.frame
         if frame is None or frame.if_dropped is None:
             return
         if pending.request is None:
             self._unstarted.remove(pending)
+            newer.skipped += 1 + pending.ticket.call.skipped
         elif not self._path.withdraw(pending.request):
             return
         self._path.count_dropped(frame.exchange, 1)

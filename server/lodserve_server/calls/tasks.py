@@ -66,6 +66,7 @@ class Task:
     items = 1  # Its part of a batch's `max_items`.
     error: Exception | None = None
     job: Job | None = None  # Set while it runs and is not cancelled.
+    is_paused = False  # Its job has ended before its work, which another job will resume.
 
     def __init__(
         self, work: Any, args: tuple[object, ...], call: CallContext, stats: TargetStats
@@ -76,6 +77,10 @@ class Task:
         self.stats = stats
         self.submitted = 0.0
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def may_start(self, workers: int) -> bool:
+        """Whether it need not wait for other tasks. One that can use any core is never asked."""
+        return True
 
     def take_error(self) -> Exception:
         """The error's traceback will lead back to this task, so the task must not keep it."""

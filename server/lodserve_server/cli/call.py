@@ -43,6 +43,7 @@ from lodserve_server.pipelines.image_formats import images_in
     type=click.Path(dir_okay=False, path_type=Path),
     help="Save the image with its detections, as .png, .jpg, .webp or .avif.",
 )
+@click.option("--session", metavar="NAME", help="Whose state a tracking pipeline uses.")
 @address_option
 @access_options
 @timeout_option
@@ -55,6 +56,7 @@ def call(
     only: tuple[str, ...],
     path: Path | None,
     picture: Path | None,
+    session: str | None,
     address: str | None,
     timeout: float,
     as_json: bool,
@@ -85,7 +87,7 @@ def call(
         if picture and not images:
             raise InvalidArgumentError(f"--draw needs an image, but this call to {target} has none")
         pictures = detections.picture_paths(picture, len(images), files) if picture else []
-        result = client.run(target, inputs, values, outputs=only)
+        result = client.run(target, inputs, values, outputs=only, session=session)
         if path:
             tensor_files.save(path, result)
         found = None

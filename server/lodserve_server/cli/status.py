@@ -3,7 +3,7 @@ from collections.abc import Sequence
 
 import click
 
-from lodserve_proto.v1.inference_pb2 import PipelineStatus, TargetStats, Worker
+from lodserve_proto.v1.inference_pb2 import PipelineStatus, StatusResponse, TargetStats, Worker
 from lodserve_proto.wording import byte_size
 from lodserve_server.cli.activity import PERCENTILES, percentile_cells, percentiles
 from lodserve_server.cli.connection import (
@@ -67,6 +67,7 @@ def status(
             f"kernels  {state.isa}",
             f"cores    {state.core_plan.choice}. {state.core_plan.reason}",
             f"load     {state.in_flight} in flight, {state.queue_depth} queued",
+            *_states(state),
             "",
         ]
     )
@@ -80,6 +81,13 @@ def status(
         click.echo()
         rows = [_target(stats, bounds) for stats in state.targets]
         print_table(["Target", "OK", "Mean", *PERCENTILES, "Failed"], rows)
+
+
+def _states(state: StatusResponse) -> list[str]:
+    if not (state.session_states or state.stream_states):
+        return []
+    owners = f"{state.session_states} of sessions, {state.stream_states} of streams"
+    return [f"states   {owners}, {byte_size(state.state_bytes)}"]
 
 
 def _worker(worker: Worker) -> list[object]:

@@ -35,9 +35,26 @@ class LoadCollector(Collector):
             "lodserve_in_flight_limit_bytes", "--max-in-flight-size.", gate.max_bytes
         )
         yield GaugeMetricFamily("lodserve_open_streams", "Inference streams.", gate.streams)
+        yield from self._states()
         dropped = CounterMetricFamily(
             "lodserve_dropped_clients", "Calls and streams that were cut off.", labels=["reason"]
         )
         for reason, count in gate.clients.dropped.items():
             dropped.add_metric([reason], count)
         yield dropped
+
+    def _states(self) -> Iterator[Metric]:
+        sessions = self._backend.path.sessions
+        usage = sessions.usage()
+        states = GaugeMetricFamily(
+            "lodserve_states", "States that pipelines keep.", labels=["kind"]
+        )
+        states.add_metric(["session"], usage.sessions)
+        states.add_metric(["stream"], usage.streams)
+        ended = CounterMetricFamily(
+            "lodserve_lost_sessions", "Sessions that the server ended.", labels=["reason"]
+        )
+        for reason, count in sessions.ended.items():
+            ended.add_metric([reason], count)
+        size = GaugeMetricFamily("lodserve_state_bytes", "The size of all states.", usage.nbytes)
+        yield from (states, size, ended)

@@ -246,6 +246,11 @@ class Ticket:
             )
         gate.bytes, self._size = others + size, size
 
+    def add(self, size: int) -> None:
+        """Holds `size` more bytes that are past refusing."""
+        self._gate.bytes += size
+        self._size += size
+
     def hold(self, size: int) -> None:
         """Gives up the place, and holds only `size` bytes that are past refusing, as of a reply."""
         gate = self._gate

@@ -19,7 +19,7 @@ from lodserve_server.pipelines.findings import Findings
 from lodserve_server.pipelines.memory import Reservation
 from lodserve_server.pipelines.pipeline import Batching, Pipeline
 from lodserve_server.pipelines.scope import Resources, Scope
-from lodserve_server.pipelines.step import Step
+from lodserve_server.pipelines.step import Step, keeps_state
 from lodserve_server.pipelines.steps.constant import ConstantStep
 from lodserve_server.pipelines.steps.images import ImageStep
 from lodserve_server.pipelines.steps.labels import LabelsStep
@@ -27,6 +27,7 @@ from lodserve_server.pipelines.steps.model import ModelStep
 from lodserve_server.pipelines.steps.operator import OperatorStep
 from lodserve_server.pipelines.steps.python import PythonStep
 from lodserve_server.pipelines.steps.tokenizer import TokenizerStep
+from lodserve_server.pipelines.steps.track import TrackStep
 from lodserve_server.pipelines.table import Table, inside
 from lodserve_server.pipelines.text_files import read_text
 
@@ -41,6 +42,7 @@ _STEP_KINDS: dict[str, Callable[[Table, Scope], Step]] = {
     "labels": LabelsStep,
     "tokenizer": TokenizerStep,
     "constant": ConstantStep,
+    "track": TrackStep,
 }
 _KEYS = ["format", "doc", "threads", "batching", "inputs", "attrs", "steps", "outputs"]
 _TOML_HINTS = {
@@ -237,6 +239,12 @@ def _read_batching(document: Table, steps: dict[str, Step], scope: Scope) -> Bat
     if "batching" not in document.values:
         return None
     with inside("batching"):
+        for name, step in steps.items():
+            if keeps_state(step):
+                raise InvalidArgumentError(
+                    f"calls cannot be joined, since step {name} keeps a state for each caller; "
+                    "remove [batching]"
+                )
         table = Table(document.values["batching"], ["max_size", "max_wait_ms"])
         wait = table.get("max_wait_ms", 2.0)
         if not 0 <= wait <= 60_000:

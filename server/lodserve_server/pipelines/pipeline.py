@@ -1,9 +1,10 @@
 """A loaded pipeline: a target like any operator, whose work is a Python callable."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 from lodserve_kernels._native import stop_if_cancelled
 from lodserve_kernels.limits import IN_PROCESS, Limits
@@ -14,7 +15,8 @@ from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveE
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.pipelines.findings import Findings
 from lodserve_server.pipelines.memory import Footprint
-from lodserve_server.pipelines.step import Run, Step, is_ctrl_c
+from lodserve_server.pipelines.state import Outputs, Turn
+from lodserve_server.pipelines.step import Run, StatefulStep, Step, is_ctrl_c, keeps_state
 
 Observer = Callable[[str, Mapping[str, Tensor | list[Tensor]]], None]
 
@@ -40,6 +42,8 @@ class Pipeline:
     findings: Findings
     footprint: Footprint = field(default_factory=Footprint)
     version: str = field(init=False, default="")  # Its PipelineFolder sets this digest.
+    # Each stateful step's kind, and its number among that kind. A renamed step keeps its state.
+    state_keys: dict[str, Hashable] = field(init=False)
     _dead_after: dict[str, list[str]] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -51,6 +55,11 @@ class Pipeline:
         for key in self.results.values():
             last_use.pop(key, None)
         self._dead_after = {n: [k for k in last_use if last_use[k] == n] for n in self.steps}
+        stateful = {name: type(step) for name, step in self.steps.items() if keeps_state(step)}
+        kinds = list(stateful.values())
+        self.state_keys = {
+            name: (kind, kinds[:n].count(kind)) for n, (name, kind) in enumerate(stateful.items())
+        }
 
     def plan(
         self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits = IN_PROCESS
@@ -60,16 +69,25 @@ class Pipeline:
         return Plan({}, call, (), lambda: call.outputs)
 
     def run(self, run: Run, observe: Observer | None = None) -> dict[str, Tensor]:
-        """Runs every step on the calling thread."""
-        values: dict[str, Any] = {name: run.arguments[name] for name in self.signature.inputs}
-        sizes: dict[str, int] = {}  # The request's own inputs are counted at the gate.
+        """Runs every step on the calling thread. A run that pauses gives no outputs yet."""
+        steps: Iterable[tuple[str, Step]] = self.steps.items()
+        if run.paused is None:
+            values: dict[str, Any] = {name: run.arguments[name] for name in self.signature.inputs}
+        else:
+            values, run.paused = run.paused, None
+            steps = islice(steps, len(run.step_seconds), None)
+        sizes: dict[str, int] = {}  # The gate counts the inputs, and what a pause has kept.
         held = run.memory.held
-        for name, step in self.steps.items():
+        for name, step in steps:
             stop_if_cancelled()
+            turn = run.turn if name in self.state_keys else None
+            if turn and not turn.is_due():
+                run.paused = values
+                return {}
             started = perf_counter()
             try:
                 inputs = {slot: _look_up(values, read) for slot, read in step.reads.items()}
-                outputs = step.run(inputs, run)
+                outputs = self._advance(name, turn, inputs, run) if turn else step.run(inputs, run)
             except LodserveError as error:
                 error.within(f"step {name}")
                 raise
@@ -95,6 +113,19 @@ class Pipeline:
         slots = self.signature.outputs
         return {n: slots[n].as_output(_look_up(values, key)) for n, key in self.results.items()}
 
+    def paused_bytes(self, run: Run) -> int:
+        """The size of the steps' outputs that a paused run keeps."""
+        kept, inputs = run.paused or {}, self.signature.inputs
+        return sum(_bytes_of(value) for key, value in kept.items() if key not in inputs)
+
+    def _advance(self, name: str, turn: Turn, inputs: Tensors, run: Run) -> Outputs:
+        step = cast(StatefulStep, self.steps[name])
+        return turn.apply(
+            self.state_keys[name],
+            lambda state: step.advance(state, inputs, run),
+            is_last=name == next(reversed(self.state_keys)),
+        )
+
 
 @dataclass(eq=False)
 class PipelineCall:
@@ -103,9 +134,10 @@ class PipelineCall:
     pipeline: Pipeline
     arguments: dict[str, Any]
     outputs: dict[str, Tensor] = field(default_factory=dict)
+    turn: Turn | None = None
 
     def __call__(self) -> None:
-        self.outputs = self.pipeline.run(Run(self.arguments))
+        self.outputs = self.pipeline.run(Run(self.arguments, turn=self.turn))
 
 
 def _bytes_of(value: Tensor | list[Tensor]) -> int:

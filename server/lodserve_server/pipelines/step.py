@@ -11,6 +11,7 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.context import CallContext
 from lodserve_server.pipelines.memory import Reservation
+from lodserve_server.pipelines.state import Outputs, StepState, Turn
 
 
 @dataclass
@@ -26,6 +27,10 @@ class Run:
     # While a step cannot check for cancellation itself, another thread may call this to stop it.
     interrupt: Callable[[], None] | None = None
     step_seconds: dict[str, float] = field(default_factory=dict)
+    # Without a turn, each stateful step gets an empty state that is then thrown away.
+    turn: Turn | None = None
+    # The values of a run that came to a stateful step before its turn. Running it again resumes it.
+    paused: dict[str, Any] | None = None
 
     def stop(self) -> None:
         """Interrupts the step that is running, if it allows that. Any thread may call it."""
@@ -44,6 +49,19 @@ class Step(Protocol):
     def outputs(self) -> list[Slot]: ...
 
     def run(self, inputs: Tensors, run: Run) -> Mapping[str, Tensor | list[Tensor]]: ...
+
+
+@runtime_checkable
+class StatefulStep(Protocol):
+    """A step that may keep state. One worker at a time advances a state, frame by frame."""
+
+    keeps_state: bool
+
+    def advance(self, state: StepState, inputs: Tensors, run: Run) -> Outputs: ...
+
+
+def keeps_state(step: Step) -> bool:
+    return isinstance(step, StatefulStep) and step.keeps_state
 
 
 class Trace(NamedTuple):

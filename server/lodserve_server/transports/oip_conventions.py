@@ -12,6 +12,7 @@ from lodserve_proto.lod import checked_lod
 from lodserve_proto.oip.oip_pb2 import InferParameter
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
 from lodserve_proto.wording import plain, shown, unknown_name
+from lodserve_server.context import Session
 
 VERSION = "1"
 DATATYPES = {
@@ -26,7 +27,7 @@ _DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 _NUMBER = r"(0|[1-9][0-9]{0,8})"
 _ITEM = re.compile(rf"(.+)\.{_NUMBER}")
 _LEVEL = re.compile(rf"(.+)\.lod\.{_NUMBER}")
-# Triton's and MLServer's clients add these parameters for their own servers, so we ignore them.
+# Triton's and MLServer's clients add these parameters for their own servers. None is an attribute.
 _RESERVED = re.compile(
     "sequence_(id|start|end)|priority|timeout|headers|binary_data_output|triton_.*|content_type"
 )
@@ -130,6 +131,22 @@ def attributes_of(
         else:
             attrs[name] = [value] if attr.is_list else value
     return as_attributes(attrs)
+
+
+def session_of(parameters: Mapping[str, InferParameter]) -> Session | None:
+    """Reads Triton's parameters of a sequence. An id of 0 or "" stands for none."""
+
+    def value_of(name: str, *kinds: type, rule: str) -> object:
+        field = parameters[name].WhichOneof("parameter_choice") if name in parameters else None
+        value = getattr(parameters[name], field) if field else None
+        if value is not None and type(value) not in kinds:
+            raise InvalidArgumentError(f"{name} = {shown(value)}, but must be {rule}")
+        return value
+
+    name = value_of("sequence_id", int, str, rule="an integer or a string")
+    starts = value_of("sequence_start", bool, rule="a bool")
+    ends = value_of("sequence_end", bool, rule="a bool")
+    return Session(str(name), bool(starts), bool(ends)) if name else None
 
 
 def _with_lod(name: str, data: Array, levels: Mapping[int, Array] | None) -> Tensor:

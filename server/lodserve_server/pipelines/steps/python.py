@@ -12,6 +12,7 @@ from lodserve_proto.errors import InvalidArgumentError, LodserveError, TooLargeE
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.wording import shown
 from lodserve_server.pipelines.scope import Scope, StepAttrs
+from lodserve_server.pipelines.state import StepState
 from lodserve_server.pipelines.step import Run, is_ctrl_c
 from lodserve_server.pipelines.step_modules import StepModules
 from lodserve_server.pipelines.table import Table
@@ -24,7 +25,8 @@ _modules: weakref.WeakKeyDictionary[Scope, StepModules] = weakref.WeakKeyDiction
 
 class PythonStep:
     def __init__(self, table: Table, scope: Scope) -> None:
-        table.allow(["python", "inputs", "attrs", "outputs"])
+        table.allow(["python", "inputs", "attrs", "outputs", "state"])
+        self.keeps_state = table.get("state", False)
         file, _, function = table.require("python", str).rpartition(":")
         if not file:
             raise InvalidArgumentError('python must name a file and a function, as "steps.py:tidy"')
@@ -49,9 +51,25 @@ class PythonStep:
             raise InvalidArgumentError(f"{file} has no function {shown(function)}")
         if inspect.iscoroutinefunction(self._function):
             raise InvalidArgumentError(f"{function} must be a plain function, not an async one")
-        _check_arguments(self._function, function, [*inputs, *table.get("attrs", {})])
+        given = [*inputs, *table.get("attrs", {})]
+        if self.keeps_state:
+            if "state" in given:
+                raise InvalidArgumentError("with state = true, no input or attr may be named state")
+            given.append("state")
+        _check_arguments(self._function, function, given)
 
     def run(self, inputs: Tensors, run: Run) -> dict[str, Tensor]:
+        if self.keeps_state:
+            return self.advance(StepState(), inputs, run)
+        return self._call(inputs, run)
+
+    def advance(self, state: StepState, inputs: Tensors, run: Run) -> dict[str, Tensor]:
+        # New code may not understand what the old code has kept.
+        if state.value is None or state.value[0] != state.version:
+            state.value = state.version, {}
+        return self._call({**inputs, "state": state.value[1]}, run)
+
+    def _call(self, inputs: Mapping[str, object], run: Run) -> dict[str, Tensor]:
         assert self._function
         try:
             result = self._function(**inputs, **self._attrs.given(run.arguments))

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn, TypeAlias
 
 import grpc
@@ -33,7 +34,13 @@ class CallIO:
         if caller.startswith("unix"):
             # All peers of a Unix socket have one name, so our client sends a user agent of its own.
             caller += str(dict(tuple(context.invocation_metadata() or ())).get("user-agent"))
-        self.call = CallContext(caller, context.time_remaining(), context.invocation_metadata)
+        self.call = CallContext(
+            caller,
+            context.time_remaining(),
+            context.invocation_metadata,
+            0,
+            partial(_certificate, context),
+        )
 
     async def read(self) -> bytes | None:
         # gRPC never frees the message of a read that was cancelled.
@@ -62,6 +69,10 @@ class CallIO:
             await uninterrupted(self.context.abort(*status))
         except grpc.aio.InternalError:
             raise asyncio.CancelledError from None
+
+
+def _certificate(context: Context) -> bytes:
+    return b"".join(context.auth_context().get("x509_pem_cert", ()))
 
 
 def status_of(error: LodserveError) -> Status:

@@ -20,6 +20,7 @@ from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.calls.catalog import Catalog
 from lodserve_server.calls.regions import RegionAccess, Span
 from lodserve_server.calls.reply import Layout, Reply
+from lodserve_server.context import Session
 from lodserve_server.transports import oip_conventions as conventions
 from lodserve_server.transports.grpc.oip.shared_memory import REGION, span_of
 from lodserve_server.transports.grpc.screening import (
@@ -67,6 +68,10 @@ class InferExchange:
 
     def target_name(self) -> str:
         return peek(ModelInferRequest, self.message, _MODEL_NAME, self._limits).model_name
+
+    def session(self) -> Session | None:
+        screen(ModelInferRequest, self.message, self._limits)
+        return conventions.session_of(_parse_in_place(self.message)[0].parameters)
 
     def decode(self) -> tuple[Tensors, dict[str, Attribute], Sequence[str]]:
         screen(ModelInferRequest, self.message, self._limits)

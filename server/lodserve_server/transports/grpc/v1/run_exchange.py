@@ -37,6 +37,9 @@ class RunExchange:
     def target_name(self) -> str:
         return peek(RunRequest, self.message, _TARGET, self._limits).target
 
+    def session(self) -> None:
+        """Only the call's metadata names one."""
+
     def decode(self) -> tuple[Tensors, dict[str, Attribute], Sequence[str]]:
         screen(RunRequest, self.message, self._limits)
         # The parsed request is not kept: it can be much larger than the message.

@@ -72,6 +72,7 @@ class InferenceService:
 
     def _status(self, request: pb.StatusRequest) -> pb.StatusResponse:
         backend, plan = self._backend, self._backend.cores.plan
+        states = backend.path.sessions.usage()
         return pb.StatusResponse(
             version=self._version,
             isa=isa.current(),
@@ -88,6 +89,9 @@ class InferenceService:
             ],
             queue_depth=backend.scheduler.queue_depth(),
             in_flight=backend.gate.in_flight,
+            session_states=states.sessions,
+            stream_states=states.streams,
+            state_bytes=states.nbytes,
             targets=[
                 pb.TargetStats(
                     target=stats.name,
