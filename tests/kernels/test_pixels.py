@@ -30,7 +30,7 @@ styles = st.fixed_dictionaries(
         "std": st.sampled_from([[0.229, 0.224, 0.225], [-0.5]]),
     }
 )
-fits = st.sampled_from(["stretch", "letterbox", "letterbox_top_left", "center_crop"])
+fits = st.sampled_from(["stretch", "letterbox", "letterbox_top_left", "center_crop", "pad"])
 RAW = {"scale": 1.0, "layout": "NHWC"}
 
 
@@ -47,9 +47,9 @@ def placement(source, size, fit, short_side):
     if fit == "center_crop":
         ratio = Fraction(short_side, min(source)) if short_side else max(ratios)
     else:
-        ratio = min(ratios)
+        ratio = min(*ratios, 1) if fit == "pad" else min(ratios)
     shape = [max(1, (round if fit == "letterbox" else int)(side * ratio)) for side in source]
-    spare = np.subtract(size, shape) * (fit != "letterbox_top_left")
+    spare = np.subtract(size, shape) * (fit not in ("letterbox_top_left", "pad"))
     return shape, [gap // 2 if gap > 0 else round(gap / 2) for gap in spare.tolist()]
 
 

@@ -29,14 +29,13 @@ def opencv(workloads):
     detector = cv2.FaceDetectorYN.create(str(workloads / MODEL), "", (SIDE, SIDE))
 
     def detect(image, score_threshold=0.9, nms_threshold=0.3):
-        """Scores, boxes and landmarks. The image is scaled to fit the model, and padded."""
+        """Scores, boxes and landmarks. Only an image that is too large for the model is scaled."""
         size = np.array(image.shape[1::-1])
-        fitted = size * SIDE // size.max()
-        padded = np.zeros((SIDE, SIDE, 3), np.uint8)
-        padded[: fitted[1], : fitted[0]] = cv2.resize(image, fitted)[..., ::-1]
+        fitted = size * SIDE // max(*size, SIDE)
+        detector.setInputSize(fitted.tolist())
         detector.setScoreThreshold(score_threshold)
         detector.setNMSThreshold(nms_threshold)
-        rows = detector.detect(padded)[1]
+        rows = detector.detect(cv2.resize(image, fitted)[..., ::-1].copy())[1]
         rows = np.zeros((0, 15)) if rows is None else rows
         rows[:, 2:4] += rows[:, :2]
         points = rows[:, :14].reshape(-1, 7, 2) * size / fitted
@@ -83,14 +82,15 @@ def test_it_agrees_with_opencv_alone_and_batched(faces, opencv, images):
     assert [*map(len, batch["Out"].sequences())] == [1, 0, 6, 6]
     for n, image in enumerate(images.values()):
         wanted = opencv(image, 0.6)
-        # OpenCV rounds the resized pixels to bytes, and prepare_image does not.
-        compare(batch, n, wanted, pixels=0.5, score=0.003)
-        compare(faces(image, score_threshold=0.6), 0, wanted, pixels=0.5, score=0.003)
+        # OpenCV pads only to a multiple of 32, and the model sees a little of the padding.
+        compare(batch, n, wanted, pixels=1.5, score=0.003)
+        compare(faces(image, score_threshold=0.6), 0, wanted, pixels=1.5, score=0.003)
 
 
 @pytest.mark.parametrize("attrs", [{}, {"score_threshold": 0.05, "nms_threshold": 0.9}])
 def test_the_same_pixels_give_the_same_faces(faces, opencv, images, attrs):
-    wanted = opencv(images["collage"], **attrs)
+    padded = np.pad(images["collage"], [(0, SIDE - len(images["collage"])), (0, 0), (0, 0)])
+    wanted = opencv(padded, **attrs)
     assert len(wanted[0]) > (12 if attrs else 2)
     compare(faces(images["collage"], **attrs), 0, wanted, pixels=0.01, score=1e-4)
 

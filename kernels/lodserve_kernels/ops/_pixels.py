@@ -11,7 +11,7 @@ from lodserve_proto.tensor import Tensor
 # Beyond any JPEG. It bounds the filter tables, and keeps products of sides exact.
 MAX_SIDE = 1 << 16
 SAMPLINGS = ("bilinear", "antialias", "bicubic")
-FITS = ("stretch", "letterbox", "letterbox_top_left", "center_crop")
+FITS = ("stretch", "letterbox", "letterbox_top_left", "center_crop", "pad")
 DEFAULT_SCALE = 1 / 255
 SCRATCH_PER_IMAGE = 160
 STEPS_PER_RESIZE = 2048  # As in resampler.h.

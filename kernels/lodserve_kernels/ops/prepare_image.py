@@ -120,6 +120,7 @@ def prepare_image(
     - `letterbox` keeps them, to the nearest pixel, and pads both sides. An odd pixel of padding
       goes to the right or the bottom.
     - `letterbox_top_left` rounds down, and pads only the right or the bottom, as YOLOX does.
+    - `pad` does the same, but never enlarges an image.
     - `center_crop` resizes to `short_side`, with the long side rounded down, and keeps the middle.
       A start halfway between pixels goes to the even one. A side that falls short is padded.
 

@@ -8,7 +8,7 @@ using namespace image;
 using simd::kLanes;
 
 // In the order of FITS in _pixels.py.
-enum class Fit { kStretch, kLetterbox, kLetterboxTopLeft, kCenterCrop };
+enum class Fit { kStretch, kLetterbox, kLetterboxTopLeft, kCenterCrop, kPad };
 
 struct Size {
   int64_t height, width;
@@ -21,6 +21,7 @@ int64_t rounded_ratio(int64_t top, int64_t bottom) {
 
 Size resized_size(Fit fit, Size source, Size out, int64_t short_side) {
   if (fit == Fit::kStretch) return out;
+  if (fit == Fit::kPad && source.height <= out.height && source.width <= out.width) return source;
   const auto scaled = [&](int64_t to, int64_t from) {
     const auto side = [&](int64_t length) {
       return std::max<int64_t>(
@@ -35,7 +36,7 @@ Size resized_size(Fit fit, Size source, Size out, int64_t short_side) {
 }
 
 int64_t offset_of(Fit fit, int64_t resized, int64_t out) {
-  if (fit == Fit::kLetterboxTopLeft) return 0;
+  if (fit == Fit::kLetterboxTopLeft || fit == Fit::kPad) return 0;
   return resized > out ? -rounded_ratio(resized - out, 2) : (out - resized) / 2;
 }
 

@@ -1,7 +1,6 @@
 // NMS on rotated boxes. As in multiclass_nms.cpp, candidates are visited best first across all
 // classes, until the result is full.
 #include <map>
-#include <tuple>
 
 #include "detection/best_cells.h"
 #include "detection/best_first.h"
@@ -64,8 +63,9 @@ void outline(const RotatedBox& box, float* corners, float* hull) {
   const std::array<float, 8> points = box.corners();
   std::ranges::copy(points, corners);
   for (int axis = 0; axis < 2; ++axis) {
-    std::tie(hull[axis], hull[axis + 2]) =
-        std::minmax({points[axis], points[axis + 2], points[axis + 4], points[axis + 6]});
+    const auto along = {points[axis], points[axis + 2], points[axis + 4], points[axis + 6]};
+    hull[axis] = std::min(along);
+    hull[axis + 2] = std::max(along);
   }
 }
 

@@ -29,7 +29,7 @@ from lodserve_server.transports.grpc.v1.describe import describe
 _MOST_SAMPLES = 200
 _MOST_FEED_BYTES = 256 << 20
 # With these, prepare_image gives exactly its `size`, whatever the image.
-_EXACT_FITS = ("stretch", "letterbox", "letterbox_top_left", "center_crop")
+_EXACT_FITS = ("stretch", "letterbox", "letterbox_top_left", "center_crop", "pad")
 # No other attribute of prepare_image may be left to the request.
 _SHAPELESS_ATTRS = {"mean", "std", "scale", "swap_rb", "pad_value", "sampling", "short_side"}
 

@@ -11,8 +11,8 @@ from lodserve_server.cli.starting.images import Preparation
 from lodserve_server.cli.starting.ultralytics.detector import Detector
 from lodserve_server.cli.starting.ultralytics.export import Export
 from lodserve_server.cli.starting.ultralytics.pose import Pose
-from lodserve_server.cli.starting.ultralytics.segment import Segment
 from lodserve_server.cli.starting.ultralytics.rotated import Rotated
+from lodserve_server.cli.starting.ultralytics.segment import Segment
 
 
 def _classifier(export: Export) -> Head:
