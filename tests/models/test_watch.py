@@ -1,12 +1,15 @@
 """`lodserve watch`, with a real server, a video file, and a live MJPEG source on loopback."""
 
 import json
+import math
+import select
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -30,7 +33,11 @@ python = "steps.py:f"
 inputs = { images = "Image" }
 attrs = { fail_at = "$fail_at" }
 outputs = ["Out", "Red"]
+[steps.track]
+track = "own.Out"
 [outputs]
+TrackIds = "track"
+Frame = "track.Frame"
 Out = "own.Out"
 Red = "own.Red"
 """
@@ -139,7 +146,7 @@ def test_a_file_gives_every_frame_in_order_and_is_saved_with_its_boxes(watch):
     assert [(line["frame"], line["time"]) for line in lines] == [(n, n / 20) for n in range(FRAMES)]
     assert lefts(lines) == list(range(0, 2 * FRAMES, 2))
     assert lines[1]["detections"] == [
-        {"label": "class 3", "class": 3, "score": 0.75, "box": [2, 48, 33, 79]}
+        {"label": "class 3", "class": 3, "score": 0.75, "box": [2, 48, 33, 79], "track_id": 1}
     ]
     assert lines[1]["outputs"]["Red"]["data"] == [32 * 32]
     saved = list(frames_of("out.mp4"))
@@ -166,6 +173,7 @@ def test_a_failed_frame_has_a_line_and_the_rest_go_on(watch):
         ("finder none.mp4", 1, "none.mp4 is not a file"),
         ("finder pipelines/finder/steps.py", 1, "no video that OpenCV decodes"),
         ("softmax a:b.avi", 1, "needs a target with an image input"),
+        ("finder a:b.avi --attr pixel_format=nv12", 1, "sets pixel_format itself"),
         ("finder a:b.avi --only Blue", 1, "unknown output 'Blue'"),
         ("finder a:b.avi --save a:b.avi", 1, "would replace the input"),
         ("finder a:b.avi --save x.gif", 1, "must end in .mp4"),
@@ -212,10 +220,10 @@ def test_a_live_source_is_reopened_and_its_video_is_whole_after_a_signal(served,
 
 
 def test_a_file_loses_no_frame_when_the_server_restarts(root, tmp_path):
-    socket = tmp_path / "s"
-    flags = ("--pipelines", root / "pipelines", "--unix", socket)
+    path = tmp_path / "s"
+    flags = ("--pipelines", root / "pipelines", "--unix", path)
     video = Path(root, "a:b.avi")
-    with Server(*flags) as first, watching(f"unix:{socket}", "finder", video) as process:
+    with Server(*flags) as first, watching(f"unix:{path}", "finder", video) as process:
         # The small pipe holds the command back, so frames are left when the server dies.
         lines = [json.loads(process.stdout.buffer.raw.readline())]
         first.process.kill()
@@ -228,6 +236,35 @@ def test_a_file_loses_no_frame_when_the_server_restarts(root, tmp_path):
     assert [line["frame"] for line in lines] == list(range(FRAMES))
     assert lefts(lines) == list(range(0, 2 * FRAMES, 2))
     assert [line.split()[0] for line in said] == ["Lost", "Reconnected"]
+
+
+def test_a_trackers_state_outlasts_a_broken_connection(served, root):
+    host, port = served.address.split(":")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(PATIENCE_SECONDS)
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+
+        def relay(most_bytes):
+            with listener.accept()[0] as near, socket.create_connection((host, port)) as far:
+                while most_bytes > 0:
+                    source = select.select([far, near], [], [], PATIENCE_SECONDS)[0][0]
+                    if not (data := source.recv(1 << 16)):
+                        return
+                    (far if source is near else near).sendall(data)
+                    most_bytes -= len(data)
+
+        def relay_with_a_break():
+            relay(picture(0).nbytes * FRAMES // 2)
+            with suppress(ConnectionError):
+                relay(math.inf)
+
+        threading.Thread(target=relay_with_a_break, daemon=True).start()
+        with watching(address, "finder", root / "a:b.avi") as process:
+            printed, said = process.communicate(timeout=PATIENCE_SECONDS)
+    lines = [json.loads(line) for line in printed.splitlines()]
+    assert said.startswith("Lost the server")
+    assert lefts(lines) == list(range(0, 2 * FRAMES, 2))
+    assert np.diff([line["outputs"]["Frame"]["data"][0] for line in lines]).min() > 0
 
 
 def test_a_closed_pipe_ends_it_quietly(served, root):

@@ -34,6 +34,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     type=click.Path(dir_okay=False, path_type=Path),
     help="Save the video with its detections, as .mp4, .mkv or .avi.",
 )
+@click.option("--session", metavar="NAME", help="Whose state to use; a new session unless given.")
 @address_option
 @access_options
 @timeout_option
@@ -45,6 +46,7 @@ def watch(
     only: tuple[str, ...],
     jpeg: bool,
     path: Path | None,
+    session: str | None,
     address: str | None,
     timeout: float,
 ) -> None:
@@ -70,7 +72,8 @@ def watch(
     with _until_stopped(), connected(address, timeout) as client, ExitStack() as stack:
         declaration = client.describe(target)
         try:
-            sender = Sender(client, declaration, read_attrs(declaration, attrs), only, jpeg=jpeg)
+            values = read_attrs(declaration, attrs)
+            sender = Sender(client, declaration, values, only, jpeg=jpeg, session=session)
         except InvalidArgumentError as error:
             raise error.within(target) from None
         source = Source(place)

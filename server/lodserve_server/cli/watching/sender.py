@@ -1,6 +1,7 @@
 """Streams frames to a server, and starts a new stream when one breaks."""
 
 import time
+import uuid
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 
@@ -35,15 +36,19 @@ class Sender:
         outputs: Sequence[str],
         *,
         jpeg: bool,
+        session: str | None,
     ) -> None:
         self._client, self._name, self._outputs, self._jpeg = client, target.name, outputs, jpeg
         self._slot = image_slot(target)
         if not self._slot:
             raise InvalidArgumentError("watch needs a target with an image input")
-        self._attrs = dict(attrs)
+        # An older server, or a pipeline with a pixel_format of its own, gets RGB.
         self._sends_bgr = "pixel_format" in format_defaults(target)
-        if self._sends_bgr:
-            self._attrs["pixel_format"] = "bgr"
+        if self._sends_bgr and attrs.get("pixel_format", "bgr") != "bgr":
+            raise InvalidArgumentError("watch sets pixel_format itself, since OpenCV gives it BGR")
+        self._attrs = {**attrs, "pixel_format": "bgr"} if self._sends_bgr else attrs
+        # A stream's own state would end with it, and track ids would start again after a break.
+        self._session = f"watch-{uuid.uuid4()}" if session is None else session
 
     def results(
         self, feed: Feed, *, latest: bool
@@ -57,6 +62,7 @@ class Sender:
                 self._attrs,
                 latest=latest,
                 outputs=self._outputs,
+                session=self._session,
             )
             try:
                 with closing(stream):
