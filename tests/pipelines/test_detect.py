@@ -27,6 +27,15 @@ def photos(workloads):
     return [(workloads / name).read_bytes() for name in PHOTOS]
 
 
+def test_a_request_picks_by_class_and_zone(detect, photos):
+    assert detect(photos, classes=["cat", "cup"])["Labels"].data.tolist() == ["cat", "cup"]
+    rows = detect(photos[2])["Out"].data
+    middle = float(np.median(rows[:, 3] + rows[:, 5]) / 2)
+    above = detect(photos[2], zone=[0, 0, 600, 0, 600, middle, 0, middle])["Out"].data
+    assert 0 < len(above) < len(rows)
+    np.testing.assert_array_equal(above, rows[rows[:, 3] + rows[:, 5] <= 2 * middle])
+
+
 def test_it_finds_the_reference_objects(detect, photos):
     found = detect(photos)
     assert [names.tolist() for names in found["Labels"].sequences()] == [

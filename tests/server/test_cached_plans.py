@@ -56,7 +56,8 @@ def test_cameras_that_take_turns_plan_no_step_again(tmp_path, workloads, monkeyp
     frames = [{"Image": (workloads / name).read_bytes()} for name in PHOTOS]
     first = [detect(frame)["Out"] for frame in frames]
     assert len({len(boxes.data) for boxes in first}) > 1
-    assert planned.keys() == {"prepare_image", "decode_grid_boxes", "matrix_nms", "map_boxes"}
+    steps = {"prepare_image", "decode_grid_boxes", "matrix_nms", "map_boxes", "filter_detections"}
+    assert planned.keys() == steps
     for frame in frames:
         detect(frame)
     planned.clear()
