@@ -28,14 +28,20 @@ def tensor(name, dtype, shape, quantisation=None, data=None):
     return made, None if data is None else np.frombuffer(np.asarray(data, dtype).tobytes(), "u1")
 
 
-def write_model(path, operator, tensors, signature=None):
-    """One operator makes the last tensor from the others. Those without data are inputs."""
+def write_model(path, operator, tensors, signature=None, reshaped=None):
+    """One operator makes the last tensor from the others. Those without data are inputs.
+
+    With `reshaped`, a second operator gives the result that shape.
+    """
+    last = len(tensors) - 1
+    if reshaped:
+        sizes = tensor("shape", "int32", [len(reshaped)], data=reshaped)
+        tensors = [*tensors, sizes, tensor("reshaped", "float32", reshaped)]
     buffers = [schema.BufferT()]
     for made, data in tensors:
         if data is not None:
             made.buffer = len(buffers)
             buffers.append(_made(schema.BufferT, data=data))
-    last = len(tensors) - 1
     inputs = [at for at in range(last) if tensors[at][1] is None]
     number = getattr(schema.BuiltinOperator, operator, schema.BuiltinOperator.CUSTOM)
     code = _made(schema.OperatorCodeT, builtinCode=number, deprecatedBuiltinCode=min(number, 127))
@@ -52,6 +58,15 @@ def write_model(path, operator, tensors, signature=None):
     model = _made(
         schema.ModelT, version=3, operatorCodes=[code], subgraphs=[graph], buffers=buffers
     )
+    if reshaped:
+        number = schema.BuiltinOperator.RESHAPE
+        model.operatorCodes.append(
+            _made(schema.OperatorCodeT, builtinCode=number, deprecatedBuiltinCode=number)
+        )
+        graph.outputs = [last + 2]
+        graph.operators.append(
+            _made(schema.OperatorT, opcodeIndex=1, inputs=[last, last + 1], outputs=[last + 2])
+        )
     if signature:
         *ins, out = (
             _made(schema.TensorMapT, name=name, tensorIndex=at)

@@ -85,3 +85,54 @@ def compare(out, image, wanted, names):
     assert out["Labels"].data[rows].tolist() == [names[int(each)] for each in wanted["classes"]]
     for key in wanted.keys() - {"classes", "scores"}:
         COMPARISONS[key](out, rows, wanted[key])
+
+
+# A made-up export with an input of 32 by 64, for tests that build their own models.
+NAMES = ["crate", "hard hat", "0, no"]
+METADATA = {
+    "author": "Ultralytics",
+    "task": "detect",
+    "imgsz": [32, 64],
+    "names": dict(enumerate(NAMES)),
+}
+# The first frame is halved, the second is padded at its sides, and the third fits as it is.
+FRAMES = [np.zeros((*size, 3), np.uint8) for size in ((64, 128), (32, 48), (32, 64))]
+# A row is x1, y1, x2, y2, score and class. NMS drops the third, and the threshold the fourth.
+_ROWS = np.array(
+    [
+        [40, 4, 60, 12, 0.5, 1],
+        [4, 8, 24, 28, 0.875, 2],
+        [5, 8, 25, 28, 0.75, 2],
+        [30, 20, 36, 26, 0.125, 0],
+    ]
+)
+
+
+def _points(values):
+    """Each row's keypoints are its corners, with a score if they have three values."""
+    corners = _ROWS[:, :4].reshape(-1, 2, 2)
+    return np.concatenate([corners, np.full((4, 2, 1), 0.75)], 2)[..., :values].reshape(4, -1)
+
+
+def dense_head(point_values=0):
+    scores = np.where(np.arange(3) == _ROWS[:, 5:], 1, 0.75) * _ROWS[:, 4:5]
+    boxes = [(_ROWS[:, :2] + _ROWS[:, 2:4]) / 2, _ROWS[:, 2:4] - _ROWS[:, :2]]
+    return np.pad(np.hstack([*boxes, scores, _points(point_values)]).T, [(0, 0), (38, 0)])
+
+
+def finished_rows(point_values=0):
+    return np.pad(np.hstack([_ROWS, _points(point_values)])[[0, 1, 3]], [(0, 17), (0, 0)])
+
+
+def assert_found(out, point_values=0):
+    """`out` is the result for `FRAMES`."""
+    boxes = [[8, 16, 48, 56], [80, 8, 120, 24], [0, 8, 16, 28], [32, 4, 48, 12]]
+    boxes = np.array([*boxes, [4, 8, 24, 28], [40, 4, 60, 12]])
+    assert out["Out"].lod[0].tolist() == [0, 2, 4, 6]
+    assert out["Out"].data[:, :2].tolist() == [[2, 0.875], [1, 0.5]] * 3
+    assert out["Labels"].data.tolist() == [NAMES[2], NAMES[1]] * 3
+    np.testing.assert_allclose(out["Out"].data[:, 2:], boxes, atol=1e-3)
+    if point_values:
+        points = out["Keypoints"].data
+        np.testing.assert_allclose(points[..., :2], boxes.reshape(-1, 2, 2), atol=1e-3)
+        assert (points[..., 2] == (0.75 if point_values == 3 else 1)).all()

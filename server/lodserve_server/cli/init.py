@@ -20,9 +20,15 @@ from lodserve_server.cli.terminal import escaped, print_lines
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="The class names of a classifier or a detector, in place of the model's own.",
 )
+@click.option("--track", is_flag=True, help="Give a detector's boxes ids that last across frames.")
 @click.option("--runtime", metavar="NAME", help="What runs the model. By default its suffix says.")
 def init(
-    model: Path, folder: Path | None, raw: bool, labels: Path | None, runtime: str | None
+    model: Path,
+    folder: Path | None,
+    raw: bool,
+    labels: Path | None,
+    track: bool,
+    runtime: str | None,
 ) -> None:
     """Write a starting pipeline for a model. Overwrites nothing.
 
@@ -42,6 +48,8 @@ def init(
         raise InvalidArgumentError(f"{path} already exists; choose another folder")
     try:
         plan = Plan(find_model(model), folder, runtime, labels, raw=raw)
+        if track:
+            plan.add_tracking()
         copy(plan.files)
         path.touch(exist_ok=False)
         # The first draft comes again at the end, so that it is the one kept if none passes.

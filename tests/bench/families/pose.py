@@ -27,6 +27,24 @@ def rows():
             peers=[peers.opencv(on_opencv, head, TRANSFORM)],
             atol=1e-3,
         )
+    yield detector_row()
+
+
+def detector_row():
+    """The first step alone, on a head with 80 classes."""
+    head = np.concatenate(
+        [head_with(5)[:, :5], 0.05 * data.rng().random((1, 79, CELLS), np.float32)], 1
+    )
+
+    def nms(cv2):
+        found = head[0, :, np.flatnonzero(head[0, 4:].max(0) > SCORE)]
+        classes, scores = found[:, 4:].argmax(1), found[:, 4:].max(1)
+        found[:, :2] -= found[:, 2:4] / 2
+        kept = cv2.dnn.NMSBoxesBatched(found[:, :4], scores, classes, SCORE, IOU)[:MOST]
+        found[:, 2:4] += found[:, :2]
+        return np.column_stack([classes[kept], scores[kept], found[kept, :4]])
+
+    return Row("yolo_nms", "84x8400, 5 objects", {"X": head}, peers=[peers.opencv(nms)], atol=1e-3)
 
 
 def head_with(people):

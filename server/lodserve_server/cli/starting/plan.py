@@ -66,6 +66,16 @@ class Plan:
             head = self._classifier(model, self._add_labels(labels))
         self.drafts = Starter(model, name, keys, raw, head, preparation, is_paddle).drafts()
 
+    def add_tracking(self) -> None:
+        for draft in self.drafts:
+            if not draft.detections:
+                problem = "--track needs a detector whose boxes init decodes, and no --raw"
+                raise InvalidArgumentError(" ".join([f"{problem}.", *self.remarks]))
+            comment = "With a score_threshold of 0.1, weak boxes can also keep a track going."
+            step = draft.add_step("track", [f"track = {quoted(draft.detections)}"], comment)
+            doc = "`[K]`: each row's track id, or -1 until its track is confirmed."
+            draft.add_output("TrackIds", step, doc)
+
     def _add_model(self, path: Path, model: Model, runtime: str) -> str:
         """Only ONNX names its weights inside the model, so any other model keeps its name."""
         usual = "model.ort" if path.suffix.lower() == ".ort" else "model.onnx"

@@ -6,6 +6,7 @@ from lodserve_proto.tensor import Tensor
 from lodserve_server.pipelines.step import Trace
 from lodserve_server.pipelines.steps.operator import OperatorStep
 
+_DECODERS = ("decode_center_boxes", "yolo_nms")
 # A row of a finished detection has a box, a score and a class, and may have an angle.
 _FINISHED_WIDTHS = (6, 7)
 # A head has far more predictions than channels. This many times fewer means swapped axes.
@@ -14,11 +15,9 @@ _SWAPPED = 10
 
 def misread_heads(trace: Trace) -> Iterator[str]:
     for name, step in trace.steps.items():
-        if isinstance(step, OperatorStep) and step.operator.signature.name == "decode_center_boxes":
-            head, style = (
-                trace.values.get(str(step.reads["X"])),
-                step.attrs.given(trace.run.arguments)["style"],
-            )
+        if isinstance(step, OperatorStep) and step.operator.signature.name in _DECODERS:
+            head = trace.values.get(str(step.reads["X"]))
+            style = step.attrs.given(trace.run.arguments).get("style", "yolov8")
             if isinstance(head, Tensor) and (problem := _misreading(head.data.shape, str(style))):
                 yield f"step {name}: {problem}"
 
@@ -33,8 +32,7 @@ def _misreading(shape: tuple[int, ...], style: str) -> str | None:
     if is_capped and (columns in _FINISHED_WIDTHS or (is_v8 and columns < rows)):
         return (
             f"{read}, but that is the shape of an end-to-end export, with NMS inside: each row is "
-            "already x1, y1, x2, y2, score, class. Export the model without NMS, or remove the "
-            "decoding and NMS steps"
+            "already x1, y1, x2, y2, score, class. `lodserve init` writes the steps for it"
         )
     if channels > _SWAPPED * predictions:
         other = "yolov5" if is_v8 else "yolov8"
