@@ -84,3 +84,13 @@ def test_crop_boxes_keeps_the_outer_levels():
     inputs = {"Image": images, "Boxes": Tensor(boxes, [[0, 0, 2], [0, 1, 3]])}
     out = run("crop_boxes", inputs, {"height": 2})["Out"]
     assert levels(out) == [[0, 0, 2], [0, 1, 3], [0, 2, 4, 6]]
+
+
+def test_masks_keep_the_outer_levels_of_their_boxes():
+    example = OPERATORS["decode_masks"].signature.example
+    want = run("decode_masks", example.inputs, example.attrs)
+    boxes = Tensor(example.inputs["Boxes"], [[0, 0, 1], [0, 1]])
+    got = run("decode_masks", {**example.inputs, "Boxes": boxes}, example.attrs)
+    for slot, tensor in want.items():
+        assert levels(got[slot]) == [[0, 0, 1], *levels(tensor)]
+        np.testing.assert_array_equal(got[slot].data, tensor.data)

@@ -7,9 +7,10 @@ from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._cells import INPUT_SIZE, TRANSFORM, check_grid, checked_transform
 from lodserve_kernels.origins import copied
 from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
-from lodserve_kernels.signature import Attr, Example, Slot
+from lodserve_kernels.signature import ANY_DEPTH, Attr, Example, Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
+from lodserve_proto.lod import Lod
 from lodserve_proto.tensor import Tensor, trusted_tensor
 
 _BYTES_PER_CELL = 16
@@ -23,21 +24,20 @@ _BYTES_PER_CELL = 16
             "Boxes",
             "`[K, 4]` or `[K, 6]`: rows that end in (x1, y1, x2, y2), in source pixels.",
             rank=(2, 2),
-            lod_levels=(0, 1),
             steers=True,
             usual_levels=1,
         ),
         TRANSFORM,
     ],
     outputs=[
-        Slot("Out", "The row of `Boxes` for each mask.", rank=(2, 2), lod_levels=(1, 1)),
+        Slot("Out", "The row of `Boxes` for each mask.", rank=(2, 2), lod_levels=(1, ANY_DEPTH[1])),
         Slot(
             "Masks",
             "`[R, 3]`: runs of pixels, as (y, x_start, x_end), by rising y and then x. "
             "`x_end` is the first pixel after the run.",
             ("int32",),
             rank=(2, 2),
-            lod_levels=(2, 2),
+            lod_levels=(2, ANY_DEPTH[1] + 1),
         ),
     ],
     attrs=[
@@ -52,8 +52,8 @@ _BYTES_PER_CELL = 16
             minimum=0,
         ),
     ],
-    lod="`Boxes` has a sequence for each image; one image needs none. `Out` has one level, images "
-    "to boxes. `Masks` has two: images to boxes, and boxes to runs.",
+    lod="The last level of `Boxes` has a sequence for each image; one image needs none. Both outputs "
+    "keep the outer levels, and then group boxes by image. `Masks` adds a level of runs by box.",
     example=Example(
         {
             "Prototypes": [[[[-1.0, 1.0], [1.0, 1.0]]]],
@@ -86,7 +86,7 @@ def decode_masks(
     _check_rows(prototypes, coefficients, Boxes)
     images, width = len(prototypes), prototypes.shape[3]
     transform = checked_transform(Transform.data, "Prototypes", images)
-    offsets = Boxes.lod[0] if Boxes.lod else None
+    offsets = Boxes.lod[-1] if Boxes.lod else None
     placed = (prototypes.shape, boxes, *boxes.shape, offsets, transform, input_size)
     # Each frame's boxes need a new plan, so the bound comes from a kernel: NumPy is too slow.
     most_runs = np.empty(1, np.int64)
@@ -102,7 +102,7 @@ def decode_masks(
         outputs,
         "decode_masks",
         (prototypes, coefficients, *placed, drop_empty, capacity, WORK_LIMIT),
-        partial(_cut, max_runs),
+        partial(_cut, max_runs, Boxes.lod[:-1]),
         scratch=_BYTES_PER_CELL * width if images else 0,
         finish_is_reusable=True,
     )
@@ -120,7 +120,7 @@ def _check_rows(prototypes: Array, coefficients: Array, boxes: Tensor) -> None:
             f"Coefficients has shape {list(coefficients.shape)}, but must be {[count, depth]}: "
             "a row for each box, and a column for each prototype"
         )
-    sequences = len(boxes.lod[0]) - 1 if boxes.lod else 1
+    sequences = len(boxes.lod[-1]) - 1 if boxes.lod else 1
     if sequences != images:
         found = f"{sequences} sequences" if boxes.lod else "no LoD"
         raise InvalidArgumentError(
@@ -129,7 +129,7 @@ def _check_rows(prototypes: Array, coefficients: Array, boxes: Tensor) -> None:
 
 
 def _cut(
-    max_runs: int, boxes: Array, runs: Array, by_image: Array, by_box: Array
+    max_runs: int, outer: Lod, boxes: Array, runs: Array, by_image: Array, by_box: Array
 ) -> dict[str, Tensor]:
     kept = by_image.item(-1)
     count = by_box.item(kept)
@@ -143,6 +143,6 @@ def _cut(
     for level in lod:
         level.setflags(write=False)
     return {
-        "Out": trusted_tensor(boxes[:kept].copy(), lod[:1]),
-        "Masks": trusted_tensor(runs[:count].copy(), lod),
+        "Out": trusted_tensor(boxes[:kept].copy(), (*outer, by_image)),
+        "Masks": trusted_tensor(runs[:count].copy(), (*outer, *lod)),
     }
