@@ -56,7 +56,7 @@ check-deploy: build $(VENV)/.group-test ## Validate deploy/, and fail servers be
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
 .PHONY: check-models
-check-models: build $(VENV)/.group-test $(VENV)/.group-test-models ## Fetch the ready-made pipelines and check their answers
+check-models: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-read ## Fetch the ready-made pipelines and check their answers
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
 .PHONY: check-runtimes

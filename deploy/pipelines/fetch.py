@@ -15,6 +15,9 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 LAYOUT = "picodet_lcnet_x1_0_fgd_layout_cdla_infer"
+# The size of `read`'s step `samples` for PaddleOCR's mobile v2.0 direction classifier, and for
+# PP-LCNet, which is the one that they publish as ONNX.
+DIRECTION_INPUTS = "size = [48, 192]", "size = [80, 160]"
 
 # A recipe writes its pipeline's files to the empty folder that it is given.
 Recipe = Callable[[Path], None]
@@ -112,6 +115,27 @@ def ocr(folder: Path) -> None:
 
 
 @recipe
+def read(folder: Path) -> None:
+    ocr(folder)
+    (folder / "model.onnx").rename(folder / "recogniser.onnx")
+    for name, repository, commit, sha256 in [
+        (
+            "detector.onnx",
+            "PaddlePaddle/PP-OCRv6_small_det_onnx",
+            "28fe5895c24fd108c19eb3e8479f4ab385fbfc62",
+            "d73e0058b7a8086bbd57f3d10b8bcd4ff95363f67e06e2762b5e814fe9c9410e",
+        ),
+        (
+            "textline_ori.onnx",
+            "PaddlePaddle/PP-LCNet_x0_25_textline_ori_onnx",
+            "aea1f18d97338aaf84b463f90192f2820524a00a",
+            "94a6a0a0425f2b5f08b5df72086f2d72abe40f1d22f6d12d2cd83674f11f2ff3",
+        ),
+    ]:
+        (folder / name).write_bytes(from_hub(repository, commit, "inference.onnx", sha256))
+
+
+@recipe
 def rerank(folder: Path) -> None:
     need("onnx", "safetensors")
     from bert import cross_encoder
@@ -132,17 +156,33 @@ def rerank(folder: Path) -> None:
     (folder / "tokenizer.json").write_bytes(tokenizer)
 
 
+def from_folder(models: Path, folder: Path) -> None:
+    """Takes the three models of `read`, by the words that PaddleOCR has in their names."""
+
+    def find(word: str) -> Path:
+        if len(found := sorted(models.glob(f"*{word}*.onnx"))) != 1:
+            raise FetchError(f"{models} must be a folder with one *{word}*.onnx, not {len(found)}")
+        return found[0]
+
+    from_file("ocr", find("rec"), folder)
+    (folder / "model.onnx").rename(folder / "recogniser.onnx")
+    shutil.copyfile(find("det"), folder / "detector.onnx")
+    shutil.copyfile(find("cls"), folder / "direction.onnx")
+
+
 def from_file(name: str, model: Path, folder: Path) -> None:
+    if name == "read":
+        return from_folder(model, folder)
     if name not in ("detect", "faces", "layout", "ocr"):
         raise FetchError(
-            "--model is for detect, faces, layout and ocr, which need no other download"
+            "--model is for detect, faces, layout, ocr and read, which need no other download"
         )
     if model.suffix == ".pdmodel":
         if name != "layout":
             raise FetchError("only layout takes a .pdmodel; for another, see `lodserve init`")
         for suffix in (".pdmodel", ".pdiparams"):
             shutil.copyfile(model.with_suffix(suffix), folder / f"model{suffix}")
-        return
+        return None
     shutil.copyfile(model, folder / "model.onnx")
     if name == "ocr":
         need("onnxruntime")
@@ -191,11 +231,19 @@ def write_characters(folder: Path, characters: list[str]) -> None:
 
 def name_the_model(staged: Path, folder: Path) -> None:
     """A new pipeline.toml gets the model's name. One that is kept is left to its owner."""
-    (model,) = (file.name for file in staged.glob("model.*") if file.suffix != ".pdiparams")
+    for model in staged.glob("model.*"):
+        if model.suffix != ".pdiparams":
+            adapt(staged, folder, 'model = "model.onnx"', f'model = "{model.name}"')
+    if (staged / "textline_ori.onnx").exists():
+        adapt(staged, folder, 'model = "direction.onnx"', 'model = "textline_ori.onnx"')
+        adapt(staged, folder, *DIRECTION_INPUTS)
+
+
+def adapt(staged: Path, folder: Path, old: str, new: str) -> None:
     if (file := staged / "pipeline.toml").exists():
-        file.write_text(file.read_text("utf-8").replace('"model.onnx"', f'"{model}"'), "utf-8")
-    elif model not in (file := folder / "pipeline.toml").read_text("utf-8"):
-        print(f'To use it, set model = "{model}" in {file}', file=sys.stderr)
+        file.write_text(file.read_text("utf-8").replace(old, new), "utf-8")
+    elif new not in (file := folder / "pipeline.toml").read_text("utf-8"):
+        print(f"To use it, set {new} in {file}", file=sys.stderr)
 
 
 def fetch(name: str, into: Path, model: Path | None = None) -> Path:
@@ -236,7 +284,8 @@ def main() -> None:
         "--model",
         type=Path,
         metavar="FILE",
-        help="an ONNX file, or for layout a .pdmodel, to use in place of a download",
+        help="an ONNX file, for layout a .pdmodel, or for read a folder, "
+        "to use in place of a download",
     )
     arguments = parser.parse_args()
     try:

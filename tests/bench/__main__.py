@@ -12,6 +12,7 @@ from bench import (
     kernel_table,
     overhead,
     peers,
+    read,
     scaling,
     shared_memory,
     streams,
@@ -69,7 +70,7 @@ def main(patterns, isa_name, rounds, json_file):
         report.setdefault("scaling", {})[title] = [headings, *lines]
         print("\n" + title)
         print_table(headings, lines)
-    for module in (overhead, workers):
+    for module in (overhead, read, workers):
         for title, headings, lines in module.measure(wanted, rounds):
             report.setdefault("calls", {})[title] = [headings, *lines]
             print("\n" + title)

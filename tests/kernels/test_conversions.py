@@ -35,6 +35,10 @@ def each(value, change):
     return [change(tensor) for tensor in value] if isinstance(value, list) else change(value)
 
 
+def numeric_inputs(signature):
+    return [s for s in signature.example.inputs if signature.inputs[s].dtypes != ("string",)]
+
+
 def example_in(name, slot, dtype, shift=0):
     """The operator's example, with whole numbers of `dtype` in one slot."""
     inputs = as_tensors(OPERATORS[name].signature.example.inputs)
@@ -50,7 +54,7 @@ def example_in(name, slot, dtype, shift=0):
 def test_equal_numbers_give_equal_answers_in_every_dtype(name):
     signature = OPERATORS[name].signature
     attrs = signature.example.attrs
-    for slot in signature.example.inputs:
+    for slot in numeric_inputs(signature):
         usual = "float32" if "float32" in signature.inputs[slot].dtypes else "uint8"
         want = run(name, example_in(name, slot, usual), attrs)
         for dtype in (*INTEGERS, *FLOATS):
@@ -65,7 +69,7 @@ def test_equal_numbers_give_equal_answers_in_every_dtype(name):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_value_out_of_range_is_kept_or_refused(name):
     signature = OPERATORS[name].signature
-    for slot in signature.example.inputs:
+    for slot in numeric_inputs(signature):
         dtypes = signature.inputs[slot].dtypes
         dtype, shift = ("float64", 1e300) if "float32" in dtypes else ("uint64", 2**63 + 1)
         inputs = example_in(name, slot, dtype, shift)
@@ -93,7 +97,10 @@ def test_float64_gives_what_float32_gives_where_rounding_is_harmless(name):
     for _ in range(3):  # A kept plan must not take over.
         for key, got in answer(np.float64).items():
             assert got.data.dtype == want[key].data.dtype
-            np.testing.assert_allclose(got.data, want[key].data, rtol=2e-7)
+            if got.data.dtype == object:
+                assert got.data.tolist() == want[key].data.tolist()
+            else:
+                np.testing.assert_allclose(got.data, want[key].data, rtol=2e-7)
 
 
 @pytest.mark.parametrize("x", (SHIFTED | SQUEEZED).values(), ids=SHIFTED | SQUEEZED)

@@ -12,7 +12,7 @@ from support.any_request import check_declared
 from support.golden import assert_same
 
 # Images have no sequences.
-SHALLOW = {("prepare_image", "Image"), ("crop_boxes", "Image")}
+SHALLOW = {("prepare_image", "Image"), ("crop_boxes", "Image"), ("crop_corners", "Image")}
 
 
 def levels(tensor):

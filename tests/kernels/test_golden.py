@@ -4,6 +4,7 @@ import pytest
 
 from lodserve_kernels import Tensor, run
 from lodserve_kernels.registry import OPERATORS
+from lodserve_proto.dtypes import dtype_name
 from support.golden import CASES, PLAIN_NAMES, cases_of, load_case
 from support.memory import guarded, unaligned, unreadable
 from support.planning import declared_example
@@ -39,7 +40,7 @@ def test_example_gives_what_the_operator_declares(name):
     assert required <= set(out) <= set(signature.outputs)
     for slot, tensor in out.items():
         declared = signature.outputs[slot]
-        assert tensor.data.dtype.name in declared.dtypes
+        assert dtype_name(tensor.data) in declared.dtypes
         assert declared.rank[0] <= tensor.data.ndim <= declared.rank[1]
 
 
@@ -49,6 +50,8 @@ def test_planning_reads_only_the_inputs_that_steer_it(name):
     operator = OPERATORS[name]
     arguments = declared_example(operator.signature)
     for slot in operator.signature.inputs.values():
-        if arguments[slot.name] is not None and not slot.steers_plan:
+        if arguments[slot.name] is not None and not (
+            slot.steers_plan or slot.dtypes == ("string",)
+        ):
             arguments[slot.name] = moved(arguments[slot.name], unreadable)
     assert operator.planner(**arguments).outputs

@@ -56,7 +56,8 @@ def rolled(value, turn):
     return Tensor(np.roll(value.data, turn), value.lod)
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+# A plan whose work is a Python function is never kept.
+@pytest.mark.parametrize("name", sorted(OPERATORS.keys() - {"text_lines", "turn_lines"}))
 def test_every_operator_is_planned_twice_and_follows_its_values(name, planned):
     signature = OPERATORS[name].signature
     attrs = signature.example.attrs

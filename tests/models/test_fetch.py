@@ -4,6 +4,7 @@ import os
 import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -75,3 +76,21 @@ def test_a_paddle_model_comes_with_its_weights_and_is_named_in_the_pipeline(tmp_
     assert not capsys.readouterr().err
     script["fetch"]("layout", tmp_path, tmp_path / "own.onnx")
     assert 'set model = "model.onnx"' in capsys.readouterr().err
+
+
+def test_read_is_set_up_for_its_makers_direction_classifier(tmp_path, capsys):
+    script = runpy.run_path(str(FETCH))
+    script["RECIPES"]["read"] = lambda folder: (folder / "textline_ori.onnx").write_text("fetched")
+    for _ in range(2):
+        steps = tomllib.loads((script["fetch"]("read", tmp_path) / "pipeline.toml").read_text())[
+            "steps"
+        ]
+        assert steps["direction"]["model"] == "textline_ori.onnx"
+        assert steps["samples"]["size"] == [80, 160]
+    assert not capsys.readouterr().err
+
+
+def test_read_says_which_model_a_folder_lacks(tmp_path):
+    script = runpy.run_path(str(FETCH))
+    with pytest.raises(script["FetchError"], match=r"one \*rec\*.onnx, not 0"):
+        script["fetch"]("read", tmp_path / "into", tmp_path)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lodserve import InvalidArgumentError, Tensor
-from support.wheels import from_wheel
+from support.pages import scanned_page
 
 BOXES = [[2.0, 8, 296, 38], [2, 46, 380, 67]]
 LINES = ["Region-based segmentation", "Let us first determine markers of the coins and the"]
@@ -18,15 +18,8 @@ def client(serve):
 
 
 @pytest.fixture(scope="module")
-def page(cache, tmp_path_factory):
-    file = cache / "page.png"
-    if not file.exists():
-        folder = tmp_path_factory.mktemp("wheel")
-        cache.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(
-            from_wheel("scikit-image==0.26.0", "skimage/data/page.png", folder).read_bytes()
-        )
-    return file.read_bytes()
+def page(cache):
+    return scanned_page(cache).read_bytes()
 
 
 def test_ocr_reads_the_lines(client, page):

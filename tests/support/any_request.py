@@ -32,6 +32,16 @@ FLOATS += [-100.0, 2.0**31, -(2.0**31), 1e19, -1e19, 3e38, -3e38, 1e300]
 
 # For kernels that neither an operator's example nor a golden case reaches.
 MORE_EXAMPLES = {
+    "crop_corners": [
+        Example(
+            {
+                "Image": np.full((9, 21, channels), 90, np.uint8),
+                "Corners": [[[1.0, 2], [20, 0], [21, 9], [0, 8]]],
+            },
+            {"size": [5, 19], "fit": "pad"},
+        )
+        for channels in (3, 4)
+    ],
     "decode_center_boxes": [
         Example({"X": np.full((2, 7, 19), 0.5)}, {"style": "yolov8"}),
         Example({"X": np.full((2, 7, 19), 0.5)}, {"style": "yolov8", "best_class": True}),
@@ -71,6 +81,12 @@ MORE_EXAMPLES = {
             {"style": style, "score_threshold": 0.5, "iou": "probabilistic", "method": "fast"},
         )
         for style, shape in [("yolov8", (2, 7, 19)), ("rows", (2, 19, 7))]
+    ],
+    "text_boxes": [
+        Example(
+            {"X": np.eye(23, 70, 3)[None, None], "Transform": [[0.5, 0.5, 0, 1, 140, 44]]},
+            {"min_side": 1, "min_score": 0.1},
+        )
     ],
     "prepare_image": [
         Example({"Image": np.full((9, 21, 3), 90, np.uint8)}, {"size": [5, 19], **form})

@@ -99,3 +99,15 @@ def style_args(
             f"scale = {scale}, mean = {mean} and std = {std}, but must give finite float32 values"
         )
     return SAMPLINGS.index(sampling), swap_rb, np.array(gains + biases, np.float32)
+
+
+def offsets_by_image(name: str, boxes: Tensor, images: int) -> Array:
+    if boxes.lod:
+        if len(boxes.lod[-1]) == images + 1:
+            return boxes.lod[-1]
+        found = f"{len(boxes.lod[-1]) - 1} sequences"
+    elif images == 1 or images == len(boxes.data) == 0:
+        return np.array([0, len(boxes.data)][: images + 1], np.int64)
+    else:
+        found = "no LoD"
+    raise InvalidArgumentError(f"{name} has {found}, but needs one sequence per image ({images})")

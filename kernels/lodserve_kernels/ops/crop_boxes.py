@@ -14,6 +14,7 @@ from lodserve_kernels.ops._pixels import (
     check_size,
     coding,
     image_shapes,
+    offsets_by_image,
     style_args,
 )
 from lodserve_kernels.pixel_formats import FORMAT_ATTRS
@@ -119,7 +120,7 @@ def crop_boxes(
         raise InvalidArgumentError(
             f"Boxes has shape {list(boxes.shape)}, but must be [K, 4] or [K, 6]"
         )
-    by_image = _offsets_by_image(Boxes, count)
+    by_image = offsets_by_image("Boxes", Boxes, count)
     owners = np.repeat(np.arange(count, dtype=np.int64), by_image[1:] - by_image[:-1])
     limits = np.repeat(shapes[:, (2, 1, 2, 1)], shapes[:, 0], axis=0)[owners]
     windows = _whole_pixels(_with_margin(boxes[:, -4:], margin), limits)
@@ -142,18 +143,6 @@ def crop_boxes(
     out = Output((int(columns[-1]), 3, height), lod=(*Boxes.lod[:-1], by_image, columns))
     args = (*cuts, columns, len(boxes), height, WORK_LIMIT)
     return Plan({"Out": out}, "crop_boxes", args, steps=steps, scratch=scratch)
-
-
-def _offsets_by_image(boxes: Tensor, images: int) -> Array:
-    if boxes.lod:
-        if len(boxes.lod[-1]) == images + 1:
-            return boxes.lod[-1]
-        found = f"{len(boxes.lod[-1]) - 1} sequences"
-    elif images == 1 or images == len(boxes.data) == 0:
-        return np.array([0, len(boxes.data)][: images + 1], np.int64)
-    else:
-        found = "no LoD"
-    raise InvalidArgumentError(f"Boxes has {found}, but needs one sequence per image ({images})")
 
 
 def _with_margin(corners: Array, margin: float) -> Array:

@@ -64,7 +64,16 @@ _KERNELS = {
         Attr(
             "short_side",
             int,
-            "For `center_crop`: the shorter side after resizing. With 0, it just covers `size`.",
+            "For `center_crop`: the shorter side after resizing. With 0, it just covers `size`. "
+            "With `multiple_of`: a smaller image is enlarged to this shorter side.",
+            0,
+            minimum=0,
+            maximum=MAX_SIDE,
+        ),
+        Attr(
+            "multiple_of",
+            int,
+            "If not 0, the sides of `Out` follow the images, in multiples of this, up to `size`.",
             0,
             minimum=0,
             maximum=MAX_SIDE,
@@ -102,6 +111,7 @@ def prepare_image(
     size: list[int],
     fit: str,
     short_side: int,
+    multiple_of: int,
     sampling: str,
     swap_rb: bool,
     scale: float,
@@ -124,6 +134,10 @@ def prepare_image(
     - `center_crop` resizes to `short_side`, with the long side rounded down, and keeps the middle.
       A start halfway between pixels goes to the even one. A side that falls short is padded.
 
+    With `multiple_of`, each image is scaled up to `short_side` and down to fit in `size`, and its
+    sides go to the nearest multiple that fits. `Out` has the greatest height and the greatest width
+    among them, to which `fit` then applies.
+
     An image that is 1/2, 1/4 or 1/8 of its `SourceSize`, rounded up, is taken at exactly that
     scale, as JPEG decoders make it. Any other is taken to span its source.
 
@@ -131,7 +145,7 @@ def prepare_image(
     sampled are converted. `swap_rb` thus always gives BGR.
     """
     check_size(size)
-    if short_side and fit != "center_crop":
+    if short_side and not multiple_of and fit != "center_crop":
         raise InvalidArgumentError(
             f"short_side = {short_side}, but needs fit = 'center_crop', not {fit!r}"
         )
@@ -141,6 +155,9 @@ def prepare_image(
         scale = 1.0  # The default scale would round every pixel to 0 or 1.
     count, shapes = image_shapes(Image, pixel_format)
     sources = None if SourceSize is None else _checked_sources(SourceSize.data, count)
+    if multiple_of:
+        sides = shapes[shapes[:, 0] > 0, 1:3] if sources is None else sources
+        size, short_side = _following(sides, size, short_side, multiple_of), 0
     channels_last = layout == "NHWC"
     out = Output((count, *size, channels) if channels_last else (count, channels, *size), dtype)
     style = style_args(sampling, swap_rb, scale, mean, std, channels)
@@ -153,6 +170,16 @@ def prepare_image(
         steps=STEPS_PER_RESIZE * count,
         scratch=SCRATCH_PER_IMAGE * count,
     )
+
+
+def _following(sides: Array, most: list[int], short_side: int, multiple: int) -> list[int]:
+    """The size for images of these heights and widths."""
+    if min(most) < multiple:
+        raise InvalidArgumentError(f"size = {most}, but must be at least multiple_of ({multiple})")
+    up = np.maximum(short_side / sides.min(axis=1, keepdims=True), 1)
+    scale = np.minimum(up, (most / sides).min(axis=1, keepdims=True))
+    steps = np.rint(np.floor(sides * scale) / multiple).max(axis=0, initial=1)
+    return [min(int(n), side // multiple) * multiple for n, side in zip(steps, most, strict=True)]
 
 
 def _checked_sources(sizes: Array, count: int) -> Array:

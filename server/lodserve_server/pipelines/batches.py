@@ -14,6 +14,7 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, trusted_tensor
 from lodserve_server.pipelines.image_formats import count_images
+from lodserve_server.pipelines.joining import concatenate
 from lodserve_server.pipelines.pipeline import Pipeline
 from lodserve_server.pipelines.steps.images import ImageStep
 
@@ -44,7 +45,7 @@ def join(signature: Signature, requests: Sequence[Mapping[str, Any]]) -> dict[st
     joined = dict(requests[0])
     for name, slot in signature.inputs.items():
         parts = [request[name] for request in requests]
-        joined[name] = [t for part in parts for t in part] if slot.is_list else _concatenate(parts)
+        joined[name] = [t for part in parts for t in part] if slot.is_list else concatenate(parts)
     return joined
 
 
@@ -64,14 +65,6 @@ def _count(value: Tensor) -> int | None:
     if value.lod:
         return len(value.lod[0]) - 1
     return len(value.data) if value.data.ndim else None
-
-
-def _concatenate(parts: Sequence[Tensor]) -> Tensor:
-    lod = tuple(
-        offsets_of(np.concatenate([np.diff(level) for level in levels]))
-        for levels in zip(*(part.lod for part in parts), strict=True)
-    )
-    return trusted_tensor(np.concatenate([part.data for part in parts]), lod)
 
 
 def _slice(tensor: Tensor, begin: int, end: int) -> Tensor:

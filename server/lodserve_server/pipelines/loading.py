@@ -17,6 +17,7 @@ from lodserve_server.pipelines.declarations import (
 )
 from lodserve_server.pipelines.findings import Findings
 from lodserve_server.pipelines.memory import Reservation
+from lodserve_server.pipelines.per_image import read_per_image
 from lodserve_server.pipelines.pipeline import Batching, Pipeline
 from lodserve_server.pipelines.scope import Resources, Scope
 from lodserve_server.pipelines.step import Step, keeps_state
@@ -44,7 +45,7 @@ _STEP_KINDS: dict[str, Callable[[Table, Scope], Step]] = {
     "constant": ConstantStep,
     "track": TrackStep,
 }
-_KEYS = ["format", "doc", "threads", "batching", "inputs", "attrs", "steps", "outputs"]
+_KEYS = ["format", "doc", "threads", "batching", "per_image", "inputs", "attrs", "steps", "outputs"]
 _TOML_HINTS = {
     r"[\u2018\u2019\u201c\u201d]": "; use straight quotes",
     r"[\u00a0\u200b\u3000\ufeff]": "; retype its spaces, as one is a special character",
@@ -98,6 +99,9 @@ def load_pipeline(
             latency,
             _read_batching(document, steps, scope),
             findings,
+            per_image=read_per_image(
+                document, list(inputs), list(decoders), steps, scope.resources.limits
+            ),
         )
 
 

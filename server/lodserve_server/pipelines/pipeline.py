@@ -15,6 +15,7 @@ from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveE
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.pipelines.findings import Findings
 from lodserve_server.pipelines.memory import Footprint
+from lodserve_server.pipelines.per_image import PerImage, joined
 from lodserve_server.pipelines.state import Outputs, Turn
 from lodserve_server.pipelines.step import Run, StatefulStep, Step, is_ctrl_c, keeps_state
 
@@ -41,6 +42,7 @@ class Pipeline:
     batching: Batching | None
     findings: Findings
     footprint: Footprint = field(default_factory=Footprint)
+    per_image: PerImage | None = None
     version: str = field(init=False, default="")  # Its PipelineFolder sets this digest.
     # Each stateful step's kind, and its number among that kind. A renamed step keeps its state.
     state_keys: dict[str, Hashable] = field(init=False)
@@ -76,6 +78,31 @@ class Pipeline:
         else:
             values, run.paused = run.paused, None
             steps = islice(steps, len(run.step_seconds), None)
+        if self.per_image:
+            return self._run_per_image(self.per_image, values, run, observe)
+        self._run_steps(steps, values, run, observe)
+        return self._results(values) if run.paused is None else {}
+
+    def _run_per_image(
+        self, each: PerImage, values: dict[str, Any], run: Run, observe: Observer | None
+    ) -> dict[str, Tensor]:
+        decoder, *steps = self.steps.items()
+        self._run_steps([decoder], values, run, observe)
+        results, held, size = [], run.memory.held, 0
+        for image in each.split(values):
+            self._run_steps(steps, own := values | image, run, observe)
+            results.append(self._results(own))
+            each.check_size(size := size + sum(map(_bytes_of, results[-1].values())))
+            run.memory.resize(held + 2 * size, "joining the images' results")
+        return {name: joined(name, [result[name] for result in results]) for name in self.results}
+
+    def _run_steps(
+        self,
+        steps: Iterable[tuple[str, Step]],
+        values: dict[str, Any],
+        run: Run,
+        observe: Observer | None,
+    ) -> None:
         sizes: dict[str, int] = {}  # The gate counts the inputs, and what a pause has kept.
         held = run.memory.held
         for name, step in steps:
@@ -83,7 +110,7 @@ class Pipeline:
             turn = run.turn if name in self.state_keys else None
             if turn and not turn.is_due():
                 run.paused = values
-                return {}
+                return
             started = perf_counter()
             try:
                 inputs = {slot: _look_up(values, read) for slot, read in step.reads.items()}
@@ -97,7 +124,7 @@ class Pipeline:
                 if is_ctrl_c(error):
                     raise
                 raise InternalError(f"step {name} failed; the server's log says why") from error
-            run.step_seconds[name] = perf_counter() - started
+            run.step_seconds[name] = run.step_seconds.get(name, 0) + perf_counter() - started
             if observe:
                 observe(name, outputs)
             for slot in outputs:
@@ -110,6 +137,8 @@ class Pipeline:
             run.memory.resize(held + sum(sizes.values()), f"step {name}: keeping its outputs")
         for call in run.calls:
             call.step_seconds = run.step_seconds
+
+    def _results(self, values: Mapping[str, Any]) -> dict[str, Tensor]:
         slots = self.signature.outputs
         return {n: slots[n].as_output(_look_up(values, key)) for n, key in self.results.items()}
 
