@@ -179,6 +179,19 @@ def test_filter_detections(attrs, passes):
         assert offsets_of(out["Out"]) == [lod[0], np.cumsum([0, *map(len, kept)]).tolist()]
 
 
+@on_every_isa
+@pytest.mark.parametrize("clip", [False, True])
+def test_filter_detections_maps_its_boxes_before_it_tests_them(clip):
+    x = Tensor.from_lengths(uniform(40, 6) * 30 - 5, [25, 0, 15])
+    inputs = {"X": x, "Transform": np.float32([[2, 3, 1, 0, 9, 6], [1] * 6, [1, 2, 0, 4, 20, 8]])}
+    mapped = run("map_boxes", inputs, {"clip": clip})["Out"]
+    wanted = run("filter_detections", {"X": mapped}, {"zone": CONCAVE})
+    out = run("filter_detections", inputs, {"zone": CONCAVE, "clip": clip})
+    assert 0 < len(out["Out"].data) < 40
+    for name in ("Out", "Index"):
+        same(out[name].data, wanted[name].data)
+
+
 def test_filter_detections_reads_padded_rows_in_any_order():
     x = np.zeros((2, 3, 7), np.float32)
     x[1, 1:] = [[1, 2, 3, 4, 0.5, 7, 9], [5, 6, 7, 8, 0.75, 2, 9]]
@@ -205,6 +218,7 @@ GOOD = {
         ("map_points", {"X": uniform(1, 2, 4)}, {}, "[K, P, 2] or [K, P, 3]"),
         ("map_points", {"Transform": uniform(2, 6)}, {}, "X has no LoD"),
         ("filter_detections", {"X": uniform(2, 4)}, {}, "at least 6 values"),
+        ("filter_detections", {"Transform": uniform(2, 6)}, {}, "must be [1, 6]"),
         ("filter_detections", {"Index": [1]}, {}, "must be [2, 1]"),
         ("filter_detections", {}, {"zone": [0, 0, 5, 5]}, "3 or more points"),
         ("filter_detections", {}, {"min_size": [3]}, "must be [height, width]"),

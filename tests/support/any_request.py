@@ -46,7 +46,11 @@ MORE_EXAMPLES = {
         Example({"X": np.full((2, 7, 19), 0.5)}, {"style": "yolov8"}),
         Example({"X": np.full((2, 7, 19), 0.5)}, {"style": "yolov8", "best_class": True}),
     ],
-    "filter_detections": [Example({"X": np.full((2, 5, 7), 0.5)}, {"min_size": [0.0, 0.0]})],
+    "filter_detections": [
+        Example(
+            {"X": np.full((2, 5, 7), 0.5), "Transform": np.ones((2, 6))}, {"min_size": [0.0, 0.0]}
+        )
+    ],
     "yolo_nms": [Example({"X": np.full((2, 8, 19), 0.5)}, {"extra": 1})],
     "gather_rows": [
         Example({"X": np.ones((2, 3, 5), dtype), "Index": np.int32([7, 0])}, {"axis": 2})

@@ -1,9 +1,11 @@
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._transforms import CLIP, TRANSFORM
 from lodserve_kernels.origins import Copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
@@ -41,6 +43,7 @@ _SCRATCH_PER_ROW = 16
             optional=True,
             steers=False,
         ),
+        replace(TRANSFORM, optional=True),
     ],
     outputs=[
         Slot("Out", "`[K, 6]`: (class, score, x1, y1, x2, y2).", rank=(2, 2), lod_levels=(1, 8)),
@@ -88,6 +91,7 @@ _SCRATCH_PER_ROW = 16
             is_list=True,
             minimum=0,
         ),
+        CLIP,
     ],
     lod="The last level of a `[K, 6]` input has a sequence per image; one image needs none. "
     "The outputs keep the levels above it, and get a sequence for each image.",
@@ -101,6 +105,7 @@ def filter_detections(
     *,
     X: Tensor,
     Index: Tensor | None,
+    Transform: Tensor | None,
     classes: list[int],
     min_score: float | None,
     min_size: list[float],
@@ -109,12 +114,15 @@ def filter_detections(
     anchor: str,
     keep_top_k: int,
     columns: list[int],
+    clip: bool,
 ) -> Plan:
     """Keeps the detections that pass every given test, best first.
 
     Equal scores keep their order. NaN fails any test that reads it, and a row whose score is NaN
     is always dropped. A zone may be concave; where it crosses itself, the even-odd rule decides.
-    Sizes and the zone are in the units of `X`, so filter after `map_boxes` for source pixels.
+
+    With `Transform`, the boxes are first mapped and clipped as by `map_boxes`, so the sizes, the
+    zone and `Out` are in source pixels. Otherwise they are in the units of `X`.
     """
     x = X.data
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
@@ -133,6 +141,12 @@ def filter_detections(
         )
     lod = X.lod if x.ndim == 2 else ()
     images = len(lod[-1]) - 1 if lod else 1 if x.ndim == 2 else len(x)
+    transform = None if Transform is None else Transform.data
+    if transform is not None and transform.shape != (images, 6):
+        raise InvalidArgumentError(
+            f"Transform has shape {list(transform.shape)}, but must be [{images}, 6]: "
+            "a row for each image of X"
+        )
     per_image = rows if keep_top_k < 0 else min(keep_top_k, rows)
     most = min(rows, images * per_image)
     edges = _edges(zone)
@@ -145,6 +159,7 @@ def filter_detections(
         "filter_detections",
         (
             *(x, index, lod[-1] if lod else None, images, x.shape[-2], width, columns, per_image),
+            *(transform, clip),
             *(np.array(sorted(classes), np.float32) if classes else None, len(classes)),
             *(math.nan if min_score is None else min_score, bool(min_size or max_size)),
             *_size("min_size", min_size, -math.inf),

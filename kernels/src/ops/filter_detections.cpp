@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "detection/candidate.h"
+#include "detection/source_box.h"
 #include "kernel.h"
 #include "simd/vector.h"
 
@@ -8,7 +9,7 @@ namespace lodserve {
 namespace {
 
 using namespace simd;
-using detection::Candidate;
+using detection::Candidate, detection::Corners, detection::ToSource;
 
 // Edge i runs from point i to point i + 1. A point on an edge is inside, since a clipped box often
 // ends on the same border of the image as the zone.
@@ -46,13 +47,18 @@ float along(float from, float to, float share) {
 void filter_detections(Context& context, float* out, int32_t* out_indices, int64_t* offsets,
                        In<float> x, In<int32_t> indices, In<int64_t> input_offsets, int64_t images,
                        int64_t length, int64_t width, Ints columns, int64_t per_image,
-                       In<float> classes, int64_t class_count, float min_score, bool tests_size,
-                       float min_height, float min_width, float max_height, float max_width,
-                       In<float> zone, int64_t edges, float across, float down) {
-  const auto passes = [&](In<float> row) {
+                       In<float> transforms, bool clip, In<float> classes, int64_t class_count,
+                       float min_score, bool tests_size, float min_height, float min_width,
+                       float max_height, float max_width, In<float> zone, int64_t edges,
+                       float across, float down) {
+  const auto box_of = [&](In<float> row, int64_t image) {
+    const Corners box{row[columns[2]], row[columns[3]], row[columns[4]], row[columns[5]]};
+    return transforms ? ToSource(transforms + 6 * image, clip)(box) : box;
+  };
+  const auto passes = [&](In<float> row, int64_t image) {
     if (classes && !is_among(classes, class_count, row[columns[0]])) return false;
-    const float x1 = row[columns[2]], y1 = row[columns[3]];
-    const float x2 = row[columns[4]], y2 = row[columns[5]];
+    const Corners box = box_of(row, image);
+    const float x1 = box[0], y1 = box[1], x2 = box[2], y2 = box[3];
     const bool fits = x2 - x1 >= min_width && x2 - x1 <= max_width && y2 - y1 >= min_height &&
                       y2 - y1 <= max_height;
     if (tests_size && !fits) return false;
@@ -71,13 +77,15 @@ void filter_detections(Context& context, float* out, int32_t* out_indices, int64
     for (int64_t row = first; row < last; ++row) {
       meter.count(16 + edges);
       const float score = x[row * width + columns[1]];
-      if (std::isnan(score) || score <= min_score || !passes(x + row * width)) continue;
+      if (std::isnan(score) || score <= min_score || !passes(x + row * width, image)) continue;
       kept.emplace_back(score, row);
     }
     Candidate::sort(kept, meter);
     for (int64_t i = 0; i < std::min<int64_t>(per_image, std::ssize(kept)); ++i, ++written) {
       const int64_t row = kept[i].position();
-      for (int at = 0; at < 6; ++at) out[written * 6 + at] = x[row * width + columns[at]];
+      for (int at = 0; at < 2; ++at) out[written * 6 + at] = x[row * width + columns[at]];
+      const Corners box = box_of(x + row * width, image);
+      std::memcpy(out + written * 6 + 2, &box, sizeof box);
       out_indices[written] = indices ? indices[row] : int32_t(row);
     }
     offsets[image + 1] = written;

@@ -1,10 +1,10 @@
+#include "detection/source_box.h"
 #include "kernel.h"
 
 namespace lodserve {
 namespace {
 
-// One box fills a vector on every instruction set.
-using Corners = float __attribute__((vector_size(16)));
+using detection::Corners;
 
 // Without `offsets`, all rows belong to one image.
 void map_boxes(Context& context, float* out, In<float> x, In<float> transforms, In<int64_t> offsets,
@@ -12,21 +12,14 @@ void map_boxes(Context& context, float* out, In<float> x, In<float> transforms, 
   if (rows == 0) return;
   parallel_for(context, images, rows / images * columns, [&](int64_t begin, int64_t end) {
     for (int64_t image = begin; image < end; ++image) {
-      const auto pair = [t = transforms + 6 * image](int at) {
-        return Corners{t[at], t[at + 1], t[at], t[at + 1]};
-      };
-      const Corners scale = pair(0), offset = pair(2), size = pair(4);
+      const detection::ToSource to_source(transforms + 6 * image, clip);
       const int64_t last = offsets ? offsets[image + 1] : rows;
       for (int64_t row = offsets ? offsets[image] : 0; row < last; ++row) {
         const int64_t start = row * columns, at = start + columns - 4;
         if (columns == 6) std::memcpy(out + start, (x + start).address(), 2 * sizeof(float));
         Corners box;
         std::memcpy(&box, (x + at).address(), sizeof box);
-        box = (box - offset) / scale;
-        if (clip) {
-          box = box < 0 ? Corners{} : box;
-          box = box > size ? size : box;
-        }
+        box = to_source(box);
         std::memcpy(out + at, &box, sizeof box);
       }
     }

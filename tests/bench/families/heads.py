@@ -52,8 +52,7 @@ def rotated_head(kinds):
 
 def on_lodserve(attrs, head):
     found = run("rotated_nms", {"X": head}, attrs)
-    boxes = run("map_boxes", {"X": found["Out"], "Transform": TRANSFORM}, UNCLIPPED)["Out"]
-    kept = run("filter_detections", {"X": boxes}, KEEP)
+    kept = run("filter_detections", {"X": found["Out"], "Transform": TRANSFORM}, KEEP | UNCLIPPED)
     points = run("gather_rows", {"X": found["Corners"], "Index": kept["Index"]}, GATHER)["Out"]
     corners = run("map_points", {"X": points, "Transform": TRANSFORM}, UNCLIPPED)["Out"]
     return {"Out": kept["Out"], "Corners": corners}

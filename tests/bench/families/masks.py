@@ -57,8 +57,8 @@ def scene():
 def segment(head, prototypes):
     """Runs the operators that `init` writes for a segment export."""
     found = run("yolo_nms", {"X": head}, {"extra": 32, "keep_top_k": -1})
-    boxes = run("map_boxes", {"X": found["Out"], "Transform": TRANSFORM})["Out"]
-    kept = run("filter_detections", {"X": boxes, "Index": found["Index"]}, {"keep_top_k": 300})
+    inputs = {"X": found["Out"], "Index": found["Index"], "Transform": TRANSFORM}
+    kept = run("filter_detections", inputs, {"keep_top_k": 300})
     gathering = {"axis": 2, "columns": [84, 116]}
     coefficients = run("gather_rows", {"X": head, "Index": kept["Index"]}, gathering)["Out"]
     boxes = kept["Out"]

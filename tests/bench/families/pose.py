@@ -61,8 +61,8 @@ def head_with(people):
 
 def on_lodserve(head, transform):
     found = run("yolo_nms", {"X": head}, NMS)
-    boxes = run("map_boxes", {"X": found["Out"], "Transform": transform})["Out"]
-    kept = run("filter_detections", {"X": boxes, "Index": found["Index"]}, KEEP)
+    inputs = {"X": found["Out"], "Index": found["Index"], "Transform": transform}
+    kept = run("filter_detections", inputs, KEEP)
     points = run("gather_rows", {"X": head, "Index": kept["Index"]}, GATHER)["Out"]
     keypoints = run("map_points", {"X": points, "Transform": transform})["Out"]
     return {"Out": kept["Out"], "Keypoints": keypoints}

@@ -135,10 +135,9 @@ class Detector:
             "zone": "[]  # A polygon in source pixels: [x1, y1, x2, y2, x3, y3, ...].",
             "anchor": '"center"  # The point of a box that the zone tests, or "bottom_center".',
         }
-        lines = ['op = "map_boxes"', f'X = "{found.rows}"'] + ["clip = false"] * (not self.clips)
-        boxes = draft.add_step("boxes", [*lines, f'Transform = "{draft.prepare}.Transform"'])
-        lines = ['op = "filter_detections"', f'X = "{boxes}"']
+        lines = ['op = "filter_detections"', f'X = "{found.rows}"']
         lines += [f'Index = "{found.index}"'] * bool(found.index)
+        lines += [f'Transform = "{draft.prepare}.Transform"'] + ["clip = false"] * (not self.clips)
         lines += [f'{name} = "${name}"' for name in ("classes", "zone", "anchor", "keep_top_k")]
         return draft.add_step("kept", lines)
 
