@@ -230,3 +230,10 @@ def test_new_weights_are_reloaded_wherever_they_lie(tmp_path, place):
         wait_until(lambda: client.run("p", {"Image": PIXELS}).version != before.version)
         after = client.run("p", {"Image": PIXELS})
     assert not np.array_equal(after["Out"].data, before["Out"].data)
+
+
+def test_a_paddle_detector_can_be_tracked(formats, tmp_path):
+    init(formats / "paddle_nms/matrix_old.pdmodel", tmp_path / "p", "--raw", "--track")
+    image = np.random.default_rng(0).normal(size=(1, 3, 64, 64)).astype(np.float32)
+    out = load_pipeline(tmp_path / "p").run({"image": image})
+    assert len(out["TrackIds"].data) == len(out["Out"].data) > 0

@@ -69,7 +69,7 @@ class Plan:
     def add_tracking(self) -> None:
         for draft in self.drafts:
             if not draft.detections:
-                problem = "--track needs a detector whose boxes init decodes, and no --raw"
+                problem = "--track needs a detector whose boxes init decodes"
                 raise InvalidArgumentError(" ".join([f"{problem}.", *self.remarks]))
             comment = "With a score_threshold of 0.1, weak boxes can also keep a track going."
             step = draft.add_step("track", [f"track = {quoted(draft.detections)}"], comment)
