@@ -2,11 +2,8 @@
 
 import asyncio
 import json
-import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import grpc
 import numpy as np
@@ -23,87 +20,24 @@ from lodserve_server import load_pipeline
 from lodserve_server.calls import sessions, turns
 from lodserve_server.context import CallContext, Session
 from lodserve_server.settings import Settings
-from support.certificates import Authority
 from support.pipelines import write_pipeline
 from support.server import LODSERVE, Server, wait_until
-
-TRACK = """
-    inputs.Boxes = { type = "float32", shape = [-1, 6] }
-    steps.ids = { track = "Boxes" }
-    outputs = { TrackIds = "ids", Frame = "ids.Frame" }
-"""
-# A frame is [number, what to do]. `log` gives the numbers that its state has seen.
-LOG = """
-    inputs.X = { type = "int64", shape = [2] }
-    steps.before = { python = "steps.py:before", inputs.x = "X" }
-    steps.log = { python = "steps.py:log", inputs.x = "before", state = true }
-    steps.after = { python = "steps.py:after", inputs = { x = "X", seen = "log" } }
-    outputs.Out = "after"
-"""
-PASS, HOLD, FAIL_BEFORE, FAIL_WITHIN, GROW, HOLD_AFTER, DAWDLE = range(0, 70, 10)
-STEPS = f"""
-import pathlib, time
-import numpy as np
-
-root, arrivals = pathlib.Path(__file__).parents[1], []
-
-def hold(number):
-    (root / f"{{number}}.started").touch()
-    while not (root / f"{{number}}.go").exists():
-        time.sleep(0.002)
-
-def before(x):
-    number, action = x.data
-    if action == {HOLD}:
-        hold(number)
-    if action == {DAWDLE}:
-        time.sleep(0.003)
-    if action == {FAIL_BEFORE}:
-        raise ValueError
-    if number >= 1000:
-        (root / f"{{number}}.passed").touch()
-    return x
-
-def log(x, state):
-    number, action = x.data
-    if action == {FAIL_WITHIN}:
-        raise ValueError
-    if action == {GROW}:
-        state["large"] = [np.zeros(1 << 20, np.uint8)[:1]]
-    state.setdefault("seen", []).append(int(number))
-    return np.array(state["seen"])
-
-def unordered(x):
-    arrivals.append(int(x.data[0]))
-    return np.array(arrivals)
-
-def after(x, seen):
-    number, action = x.data
-    if action == {HOLD_AFTER}:
-        hold(number)
-    return seen
-"""
-# The real server, on which other calls seem to hold the memory after every fifth step.
-OFTEN_SHORT_OF_MEMORY = """
-import itertools
-from lodserve_server.overload.working_memory import Grant, MemoryTakenError
-
-def resize(self, size, what, steps=itertools.count(), resize=Grant.resize):
-    if what and not (self.is_load or self.promised) and next(steps) % 5 == 0:
-        error = MemoryTakenError("taken")
-        error.size = 1
-        raise error
-    resize(self, size, what)
-
-Grant.resize = resize
-import lodserve_server.__main__
-"""
-
-
-def write_pipelines(root):
-    write_pipeline(root / "track", TRACK)
-    write_pipeline(root / "log", LOG, steps_py=STEPS)
-    return root
+from support.state import (
+    DAWDLE,
+    FAIL_BEFORE,
+    FAIL_WITHIN,
+    GROW,
+    HOLD,
+    HOLD_AFTER,
+    LOG,
+    PASS,
+    STEPS,
+    TRACK,
+    frame,
+    log,
+    seen,
+    write_pipelines,
+)
 
 
 @pytest.fixture(scope="module")
@@ -132,18 +66,6 @@ def client(server):
 def two_workers(client):
     if len(client.status().workers) < 2:
         pytest.skip("needs two cores")
-
-
-def frame(number, action=PASS):
-    return {"X": np.array([number, action])}
-
-
-def seen(result):
-    return result["Out"].data.tolist()
-
-
-def log(client, number, session, action=PASS):
-    return seen(client.run("log", frame(number, action), session=session))
 
 
 def boxes(*lefts):
@@ -242,14 +164,6 @@ def test_a_call_that_is_given_up_releases_its_turn_while_its_step_hangs(root, cl
     assert asyncio.run(give_up()) == [1031]
     (root / "30.go").touch()
     assert log(client, 32, "hung") == [1031, 32]
-
-
-def test_a_frame_that_starts_over_for_lack_of_memory_is_applied_once_and_in_order(root):
-    command = [sys.executable, "-c", OFTEN_SHORT_OF_MEMORY]
-    with Server("--pipelines", root, command=command) as server, Client(server.address) as client:
-        results = client.stream("log", (frame(n, DAWDLE * (n % 3 == 0)) for n in range(60)))
-        assert [*map(seen, results)] == [[*range(n + 1)] for n in range(60)]
-        wait_until(lambda: server.metric("lodserve_in_flight_bytes") == 0)
 
 
 def test_concurrent_calls_of_a_session_take_turns(client):
@@ -364,53 +278,6 @@ def test_a_reload_keeps_tracks_and_never_gives_an_id_twice(root, client):
     assert run(100, 0) == ([2, 1], [1])
     reload(text.replace('track = "Boxes"', 'track = "Boxes", max_lost_frames = 5'))
     assert run(100, 0) == ([3, 4], [1])
-
-
-def test_credentials_separate_sessions_and_a_flood_spares_the_others(tmp_path):
-    authority, tokens = Authority(tmp_path / "tls"), ["a" * 32, "b" * 32]
-    (tmp_path / "tokens").write_text("\n".join(tokens))
-    flags = [*authority.server_flags(), "--tls-client-ca", authority.file, "--max-sessions", 12]
-    flags += ["--token-file", tmp_path / "tokens", "--pipelines", write_pipelines(tmp_path / "p")]
-    one, two = authority.client("one"), authority.client("two")
-    with Server(*flags) as server, ExitStack() as stack:
-        first, again, other_token, other_certificate, flood = (
-            stack.enter_context(Client(server.address, tls=tls, token=tokens[n], retries=0))
-            for tls, n in ((one, 0), (one, 0), (one, 1), (two, 0), (two, 1))
-        )
-        assert log(first, 1, "s") == [1]
-        for n in range(9):
-            log(flood, 0, str(n))
-        with pytest.raises(lodserve.OverloadedError, match=r"its share .*--max-sessions 12"):
-            log(flood, 0, "more")
-        assert log(other_token, 2, "s") == [2]
-        assert log(other_certificate, 3, "s") == [3]
-        with pytest.raises(lodserve.OverloadedError, match="no more sessions"):
-            log(first, 0, "more")
-        assert log(again, 4, "s") == [1, 4]
-        assert [*map(seen, flood.stream("log", map(frame, (1, 2))))] == [[1], [1, 2]]
-
-
-def test_a_session_stays_on_one_server_until_that_is_gone(root, server, monkeypatch):
-    port, look_up = server.address.rpartition(":")[2], socket.getaddrinfo
-
-    def two_addresses(host, *words, **options):
-        hosts = ["127.0.0.2", "127.0.0.1"] if host == "localhost" else [host]
-        return [entry for each in hosts for entry in look_up(each, *words, **options)]
-
-    monkeypatch.setattr(socket, "getaddrinfo", two_addresses)
-    flags = "--pipelines", root, "--host", "127.0.0.2", "--port", port
-    names = [f"camera {n}" for n in range(24)]
-    with Server(*flags) as second, Client([second.address, server.address]) as client:
-        with Client(f"localhost:{port}") as by_name:
-            for number, each in enumerate([client, by_name, client]):
-                assert all(log(each, number, name) == [*range(number + 1)] for name in names)
-        moved = second.metric("lodserve_states", kind="session")
-        assert 0 < moved < len(names)
-        assert second.stop() == 0
-        logs = [log(client, 3, name) for name in names]
-        assert (logs.count([3]), logs.count([0, 1, 2, 3])) == (moved, len(names) - moved)
-        with Server(*flags):
-            assert [log(client, 4, name) for name in names] == [[*each, 4] for each in logs]
 
 
 def test_idle_sessions_expire_or_make_room(monkeypatch):
