@@ -52,7 +52,7 @@ _BYTES_PER_CELL = 16
             minimum=0,
         ),
     ],
-    lod="The last level of `Boxes` has a sequence for each image; one image needs none. Both outputs "
+    lod="The last level of `Boxes` has a sequence for each image; one image needs none. Outputs "
     "keep the outer levels, and then group boxes by image. `Masks` adds a level of runs by box.",
     example=Example(
         {
