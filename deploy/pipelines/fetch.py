@@ -15,9 +15,9 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 LAYOUT = "picodet_lcnet_x1_0_fgd_layout_cdla_infer"
-# The size of `read`'s step `samples` for PaddleOCR's mobile v2.0 direction classifier, and for
+# The keys of `read`'s step `samples` for PaddleOCR's mobile v2.0 direction classifier, and for
 # PP-LCNet, which is the one that they publish as ONNX.
-DIRECTION_INPUTS = "size = [48, 192]", "size = [80, 160]"
+DIRECTION_INPUTS = 'size = [48, 192]\nfit = "center_crop"', 'size = [80, 160]\nfit = "stretch"'
 
 # A recipe writes its pipeline's files to the empty folder that it is given.
 Recipe = Callable[[Path], None]

@@ -46,15 +46,17 @@ def test_cut_outs_match_the_reference(every_isa, shape):
     corners[1], corners[2] = np.roll(corners[1], 1, 0), corners[2, ::-1]  # Turned, and mirrored.
     corners = corners.astype(np.float32).astype(float)
     inputs = {"Image": guarded(image), "Corners": corners}
-    for height, width in [(1, 3), (5, 16), (17, 21)]:
+    for height, width in [(1, 3), (9, 4), (17, 21)]:
         ragged = run("crop_corners", inputs, STYLE | {"height": height})["Out"].sequences()
         fixed = STYLE | {"size": [height, width], "pad_value": 51.0}
         stretched = run("crop_corners", inputs, fixed)["Out"].data
-        padded = run("crop_corners", inputs, fixed | {"fit": "pad"})["Out"].data
+        padded = run("crop_corners", inputs, fixed | {"fit": "center_crop"})["Out"].data
         for at, each in enumerate(corners):
             own = own_width(each, height)
             canvas = np.full((height, width, 3), 51.0)
-            canvas[:, :own] = warped(image, each, height, min(own, width))
+            canvas[:, :own] = warped(image, each, height, own)[:, max(own - width, 0) // 2 :][
+                :, :width
+            ]
             for got, pixels in [
                 (ragged[at].transpose(2, 0, 1), warped(image, each, height, own)),
                 (stretched[at].transpose(1, 2, 0), warped(image, each, height, width)),
@@ -79,7 +81,7 @@ def test_corners_without_an_area_give_nothing_and_the_rest_keep_their_images(eve
     [
         ((1, 3, 2), {}, r"must be \[K, 4, 2\]"),
         ((1, 4, 2), {"size": [3]}, "size has 1 entries"),
-        ((1, 4, 2), {"fit": "pad"}, "needs a size"),
+        ((1, 4, 2), {"fit": "center_crop"}, "needs a size"),
     ],
 )
 def test_bad_requests_are_refused(shape, attrs, problem):

@@ -45,7 +45,7 @@ def test_a_page_turns_as_one_and_a_line_that_disagrees_is_repeated():
     c = [line(0, 20 * at) for at in range(7)]
     down = np.array([0.001, 0.95, 0.8, 1, 0.3, 0.05, np.nan])
     inputs = {"Corners": Tensor(np.array(c), [[0, 3, 3, 7]]), "Direction": np.c_[1 - down, down]}
-    out = run("turn_lines", inputs)["Out"]
+    out = run("turn_lines", inputs, {"threshold": 0.9})["Out"]
     assert out.lod[0].tolist() == [0, 4, 4, 9]
     upright = [c[0], c[1], turned(c[1]), c[2]]
     upside_down = [turned(c[3]), turned(c[4]), turned(c[5]), c[5], turned(c[6])]

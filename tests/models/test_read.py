@@ -66,6 +66,12 @@ def test_a_rendered_page_gives_its_lines(client, seed, size, letters, degrees):
     assert share_different(read(client, rotated(page, degrees))["Text"].data, lines) <= 0.01
 
 
+def test_a_page_of_small_print_is_within_the_limits(client):
+    """The recogniser's scores for all of these lines would be past --max-output-size."""
+    page, lines = rendered_page(11, (736, 1500), 12, words=(20, 20))
+    assert share_different(read(client, page)["Text"].data, lines) <= 0.01
+
+
 def test_an_upside_down_line_on_an_upright_page_is_read(client):
     page, lines = rendered_page(7, (600, 400), 24)
     label, (text,) = rendered_page(8, (600, 80), 24)

@@ -38,7 +38,7 @@ MORE_EXAMPLES = {
                 "Image": np.full((9, 21, channels), 90, np.uint8),
                 "Corners": [[[1.0, 2], [20, 0], [21, 9], [0, 8]]],
             },
-            {"size": [5, 19], "fit": "pad"},
+            {"size": [5, 19], "fit": "center_crop"},
         )
         for channels in (3, 4)
     ],

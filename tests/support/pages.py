@@ -29,15 +29,15 @@ def scanned_page(cache):
     return file
 
 
-def rendered_page(seed, size=(900, 740), letters=28):
+def rendered_page(seed, size=(900, 740), letters=28, words=(3, 9)):
     """A page of this width and height, and its lines."""
     rng, font = random.Random(seed), ImageFont.load_default(letters)
     page, lines = Image.new("RGB", size, (250, 245, 230)), []
     for top in range(letters, size[1] - 2 * letters, 2 * letters):
-        words = rng.choices(WORDS.split(), k=rng.randint(3, 9))
-        while font.getlength(" ".join(words)) > size[0] - 2 * letters:
-            words.pop()
-        lines.append(" ".join(words))
+        line = rng.choices(WORDS.split(), k=rng.randint(*words))
+        while font.getlength(" ".join(line)) > size[0] - 2 * letters:
+            line.pop()
+        lines.append(" ".join(line))
         ImageDraw.Draw(page).text((letters, top), lines[-1], (20, 20, 60), font)
     return page, lines
 

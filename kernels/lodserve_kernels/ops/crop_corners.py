@@ -63,10 +63,10 @@ _STEPS_PER_PIXEL, _LEAST_PIXELS = 8, 16
         Attr(
             "fit",
             str,
-            "`stretch` fills `size`. `pad` squeezes a wider cut-out, and pads a narrower "
-            "one on the right.",
+            "`stretch` fills `size`. `center_crop` keeps the proportions: it takes the middle "
+            "of a wider cut-out, and pads a narrower one on the right.",
             "stretch",
-            choices=("stretch", "pad"),
+            choices=("stretch", "center_crop"),
         ),
         PAD_VALUE,
         *(attr for attr in STYLE_ATTRS if attr.name != "sampling"),
@@ -119,7 +119,7 @@ def crop_corners(
         raise TooLargeError(f"an image has more than the limit of {_MAX_IMAGE_BYTES} bytes")
     by_image = offsets_by_image("Corners", Corners, count)
     owners = np.repeat(np.arange(count, dtype=np.int64), by_image[1:] - by_image[:-1])
-    widths = _own_widths(corners, height, width or max_width)
+    widths = _own_widths(corners, height, MAX_SIDE if width else max_width)
     columns = offsets_of(width * (widths > 0) if width and fit == "stretch" else widths)
     lod, total = (*Corners.lod[:-1], by_image), int(columns[-1])
     if width:

@@ -23,7 +23,7 @@ _BYTES_PER_LINE = 128
         ),
     ],
     outputs=[Slot("Out", "`[L, 4, 2]`: one or two rows for each line.", rank=(3, 3))],
-    attrs=[Attr("threshold", float, "Above this, a line may differ from its page.", 0.9)],
+    attrs=[Attr("threshold", float, "Above this, a line may differ from its page.", 0.5)],
     lod="The last level of `Corners` has a sequence for each page; one page needs none. In `Out` "
     "that level has the new lengths, and the outer levels are kept.",
     example=Example({"Corners": [[[0.0, 0], [9, 0], [9, 3], [0, 3]]], "Direction": [[0.25, 0.75]]}),

@@ -102,7 +102,8 @@ void sample_line(float* out, const Channels channels, const Source source, Homog
 }
 
 // Cut-out i is of image `owners[i]`, and has the columns from `offsets[i]` to `offsets[i + 1]`.
-// With a `width`, it is padded to that and stored by rows. Without, it is stored by columns.
+// With a `width`, it is padded or cut to that, and stored by rows. Without, it is stored by
+// columns.
 void crop_corners(Context& context, float* out, Inputs tensors, In<int64_t> shapes, bool swap_rb,
                   In<float> levels, In<float> corners, In<int64_t> owners, In<int64_t> offsets,
                   int64_t boxes, int64_t height, int64_t width, float pad_value) {
@@ -124,7 +125,7 @@ void crop_corners(Context& context, float* out, Inputs tensors, In<int64_t> shap
     channels.gain[c] = splat(levels[to]);
     channels.bias[c] = splat(levels[3 + to]);
   }
-  const int64_t cost = 3 * height * std::max(width, divide_up(offsets[boxes], boxes));
+  const int64_t cost = 3 * height * (width ? width : divide_up(offsets[boxes], boxes));
   parallel_for(context, boxes, cost, [&](int64_t begin, int64_t end) {
     for (int64_t box = begin; box < end; ++box) {
       const int64_t columns = offsets[box + 1] - offsets[box];
@@ -139,11 +140,12 @@ void crop_corners(Context& context, float* out, Inputs tensors, In<int64_t> shap
                                                  : sample_line<4>;
       const Projection whole = onto(corners + 8 * box);
       const Homogeneous across = whole.across * (1.0 / columns), down = whole.down * (1.0 / height);
-      const Homogeneous first = whole.origin + (across + down) * 0.5;
+      const int64_t shown = width ? std::min(width, columns) : columns;
+      const Homogeneous first = whole.origin + across * ((columns - shown) / 2 + 0.5) + down * 0.5;
       for (int64_t line = 0; line < (width ? height : columns); ++line) {
         if (line % 256 == 255) context.stop_if_cancelled();
         if (width) {
-          sample(to + line * width, channels, source, first + down * line, across, columns);
+          sample(to + line * width, channels, source, first + down * line, across, shown);
         } else {
           sample(to + line * 3 * height, channels, source, first + across * line, down, height);
         }

@@ -16,6 +16,7 @@ from lodserve_server.pipelines.declarations import (
     read_input,
 )
 from lodserve_server.pipelines.findings import Findings
+from lodserve_server.pipelines.fusing import fused_steps
 from lodserve_server.pipelines.memory import Reservation
 from lodserve_server.pipelines.per_image import read_per_image
 from lodserve_server.pipelines.pipeline import Batching, Pipeline
@@ -99,6 +100,7 @@ def load_pipeline(
             latency,
             _read_batching(document, steps, scope),
             findings,
+            fused=fused_steps(steps, results.values()),
             per_image=read_per_image(
                 document, list(inputs), list(decoders), steps, scope.resources.limits
             ),

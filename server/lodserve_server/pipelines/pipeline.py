@@ -43,6 +43,8 @@ class Pipeline:
     findings: Findings
     footprint: Footprint = field(default_factory=Footprint)
     per_image: PerImage | None = None
+    # These replace the steps of the same names, unless an observer wants every step's outputs.
+    fused: dict[str, Step] = field(default_factory=dict)
     version: str = field(init=False, default="")  # Its PipelineFolder sets this digest.
     # Each stateful step's kind, and its number among that kind. A renamed step keeps its state.
     state_keys: dict[str, Hashable] = field(init=False)
@@ -106,6 +108,7 @@ class Pipeline:
         sizes: dict[str, int] = {}  # The gate counts the inputs, and what a pause has kept.
         held = run.memory.held
         for name, step in steps:
+            step = step if observe else self.fused.get(name, step)
             stop_if_cancelled()
             turn = run.turn if name in self.state_keys else None
             if turn and not turn.is_due():

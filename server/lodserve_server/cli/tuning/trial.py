@@ -122,6 +122,7 @@ class Trial:
             isinstance(step, OperatorStep)
             and (step.operator.signature.name, slot) == ("prepare_image", "Out")
             and step.attrs.fixed.get("fit", "stretch") in _EXACT_FITS
+            and not step.attrs.fixed.get("multiple_of")
             and _SHAPELESS_ATTRS.issuperset(step.attrs.variable)
         )
 
