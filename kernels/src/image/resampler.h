@@ -2,7 +2,6 @@
 // into a ring that stays in the cache, and each output row is a blend of some of those.
 #pragma once
 
-#include <memory>
 #include <optional>
 
 #include "image/filter.h"
@@ -10,20 +9,6 @@
 #include "work.h"
 
 namespace lodserve::image {
-
-// Uninitialised scratch that starts on a cache line.
-class AlignedFloats {
- public:
-  explicit AlignedFloats(int64_t count) : memory_(new float[count + kLine / sizeof(float)]) {}
-
-  float* get() const {
-    return memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kLine / sizeof(float);
-  }
-
- private:
-  static constexpr size_t kLine = 64;
-  std::unique_ptr<float[]> memory_;
-};
 
 // Output channel c is `pixel * gain(c) + bias(c)`.
 struct Style {
@@ -44,11 +29,31 @@ struct Resize {
       : pixels(source),
         style(look),
         across(style.sampling, x, pixels.width, pixel_size(pixels)),
-        down(style.sampling, y, pixels.height, 1) {}
+        down(style.sampling, y, pixels.height, 1) {
+    if (pixels.is_yuv()) choose_pairs();
+  }
+
+  // Pillow clamps after each pass, and only bicubic weights can leave the range.
+  bool is_one_pair() const { return across.taps == 2 && style.sampling != Sampling::kBicubic; }
+
+  // Two taps are converted where they are used. Wider filters overlap, so the stretch of a row that
+  // they cover is converted once, into a line of scratch.
+  [[gnu::noinline]] void choose_pairs() {
+    const int64_t first = across.starts[0] / 4;
+    const int64_t end = std::min(pixels.width, across.starts[across.count - 1] / 4 + across.taps);
+    const int64_t count = is_one_pair() ? across.count : divide_up(end - first, 2);
+    std::vector<int64_t> columns(divide_up(count, simd::kLanes) * simd::kLanes);
+    for (int64_t i = 0; i < std::ssize(columns); ++i) {
+      const int64_t pair = std::min(i, count - 1);
+      columns[i] = is_one_pair() ? across.starts[pair] / 4 : first + 2 * pair;
+    }
+    pairs.emplace(pixels, columns);
+  }
 
   Pixels pixels;
   Style style;
   Filter across, down;
+  std::optional<YuvPairs> pairs;
 };
 
 class Resampler {
@@ -65,7 +70,10 @@ class Resampler {
         ring_((slots_ + 1) * row_size_) {
     terms_.reserve(slots_ + 1);
     meter_.count(kStepsToStart);
-    if (resize.pixels.is_yuv()) choose_pairs();
+    if (!resize.pairs) return;
+    yuv_.emplace(*resize.pairs);
+    if (resize.is_one_pair()) return;
+    line_.resize(std::max(reach_, resize.across.starts[0] + 8 * resize.pairs->count));
   }
 
   // Writes row `y`, with its channels `plane` values apart. Rows are cheapest in rising order.
@@ -109,7 +117,7 @@ class Resampler {
     meter_.count(resize_.across.taps * row_size_);
     const Pixels& pixels = resize_.pixels;
     const int64_t next_y = std::min(y + advance, pixels.height - 1);
-    if (pairs_) {
+    if (yuv_) {
       resize_yuv(row, y, next_y);
       return row;
     }
@@ -127,43 +135,20 @@ class Resampler {
     return row;
   }
 
-  // Pillow clamps after each pass, and only bicubic weights can leave the range.
-  bool is_one_pair() const {
-    return resize_.across.taps == 2 && resize_.style.sampling != Sampling::kBicubic;
-  }
-
-  // Two taps are converted where they are used. Wider filters overlap, so the stretch of a row that
-  // they cover is converted once, into `line_`.
-  [[gnu::noinline]] void choose_pairs() {
-    const Filter& across = resize_.across;
-    if (is_one_pair()) {
-      pairs_.emplace(resize_.pixels, across.padded,
-                     [&](int64_t i) { return across.starts[i] / 4; });
-      return;
-    }
-    const int64_t first = across.starts[0] / 4;
-    const int64_t end =
-        std::min(resize_.pixels.width, across.starts[across.count - 1] / 4 + across.taps);
-    const int64_t count = divide_up(end - first, 2 * simd::kLanes) * simd::kLanes;
-    pairs_.emplace(resize_.pixels, count,
-                   [&](int64_t i) { return std::min(first + 2 * i, end - 1); });
-    line_.resize(std::max(reach_, 4 * (first + 2 * count)));
-  }
-
   [[gnu::noinline]] void resize_yuv(float* row, int64_t y, int64_t next_y) {
     using namespace simd;
     using Rgb = const Vectors<3>&;
-    if (is_one_pair()) {
+    if (resize_.is_one_pair()) {
       const int64_t padded = resize_.across.padded;
       const float* weights = resize_.across.weights.data();
-      return pairs_->convert(y, next_y, [=](int64_t x, Rgb left, Rgb right) {
+      return yuv_->convert(y, next_y, [=](int64_t x, Rgb left, Rgb right) {
         const F32 first = load(weights + x), second = load(weights + padded + x);
         unrolled<3>(
             [&](int c) { store(row + c * padded + x, fma(right[c], second, left[c] * first)); });
       });
     }
     std::byte* to = line_.data() + resize_.across.starts[0];
-    pairs_->convert(y, next_y, [=](int64_t pair, Rgb left, Rgb right) {
+    yuv_->convert(y, next_y, [=](int64_t pair, Rgb left, Rgb right) {
       // The sum is below 2^24, so it is exact.
       const auto packed = [](Rgb rgb) {
         const F32 sum = fma(rgb[2], splat(65536), fma(rgb[1], splat(256), rgb[0]));
@@ -198,7 +183,7 @@ class Resampler {
                       tap == 0 ? first * left : fma(first, left, sums[c]));
       });
     };
-    if (is_one_pair()) {
+    if (resize_.is_one_pair()) {
       for (int64_t x = 0; x < padded; x += kLanes) {
         Vectors<kPlanes> sums{};
         add_pair(sums, x, 0);
@@ -271,7 +256,7 @@ class Resampler {
   AlignedFloats ring_;
   std::vector<Term> terms_;
   std::vector<std::byte> line_;  // A source row that cannot be read where it lies.
-  std::optional<YuvPairs> pairs_;
+  std::optional<YuvConverter> yuv_;
 };
 
 }  // namespace lodserve::image

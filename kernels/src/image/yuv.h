@@ -2,158 +2,147 @@
 // chroma, and its colours are rounded and clamped to 0..255.
 #pragma once
 
+#include "image/aligned_floats.h"
 #include "image/pixels.h"
-#include "simd/pixels.h"
+#include "simd/byte_gather.h"
 
 namespace lodserve::image {
 
-using simd::U32;
-
-class YuvMatrix {
- public:
+struct YuvMatrix {
   explicit YuvMatrix(int64_t color_space) {
     const bool is_709 = color_space % 2, is_full = color_space >= 2;
     const float red = is_709 ? 0.2126f : 0.299f, blue = is_709 ? 0.0722f : 0.114f;
     const float green = 1 - red - blue, chroma = is_full ? 2 : 2 * 255.f / 224;
-    black_ = simd::splat(is_full ? 0 : 16);
-    gain_ = simd::splat(is_full ? 1 : 255.f / 219);
-    red_v_ = simd::splat(chroma * (1 - red));
-    blue_u_ = simd::splat(chroma * (1 - blue));
-    green_v_ = red_v_ * (-red / green);
-    green_u_ = blue_u_ * (-blue / green);
+    black = is_full ? 0 : 16;
+    gain = is_full ? 1 : 255.f / 219;
+    red_v = chroma * (1 - red);
+    blue_u = chroma * (1 - blue);
+    green_v = -red_v * red / green;
+    green_u = -blue_u * blue / green;
   }
 
-  // Each argument has its sample in the lowest byte of a lane.
-  [[gnu::always_inline]] simd::Vectors<3> rgb(U32 y_bytes, U32 u_bytes, U32 v_bytes) const {
-    using namespace simd;
-    const auto value = [](U32 bytes) { return __builtin_convertvector(I32(bytes & 0xff), F32); };
-    const F32 y = max(value(y_bytes) - black_, F32{}) * gain_;
-    const F32 u = value(u_bytes) - 128, v = value(v_bytes) - 128;
-    return {to_level(fma(v, red_v_, y)), to_level(fma(u, green_u_, fma(v, green_v_, y))),
-            to_level(fma(u, blue_u_, y))};
-  }
-
- private:
-  simd::F32 black_, gain_, red_v_, green_u_, green_v_, blue_u_;
+  float black, gain, red_v, green_u, green_v, blue_u;
 };
 
-// The first Y, U and V of a row of the whole frame.
-struct YuvRow {
-  YuvRow(const Pixels& frame, int64_t row) : y(frame.data + (frame.top + row) * frame.pitch) {
-    const int64_t luma_size = (frame.end - frame.data) / 3 * 2, half = (frame.top + row) / 2;
+// Where a frame's samples lie. Pixel x has its Y at `y + x * y_step` of a luma row, and its U at
+// `u + x / 2 * chroma_step` of a chroma row.
+struct YuvLayout {
+  explicit YuvLayout(const Pixels& frame)
+      : y_step(frame.channels), chroma_step(2 * y_step), chroma_pitch(frame.pitch) {
+    if (frame.is_planar()) chroma_start = (frame.end - frame.data) / 3 * 2;
+    if (frame.format == Format::kNv12) v = 1;
+    if (frame.format == Format::kNv21) u = 1;
+    if (frame.format == Format::kYuyv) u = 1, v = 3;
+    if (frame.format == Format::kUyvy) y = 1, v = 2;
+    chroma_extent = chroma_pitch;
     if (frame.format == Format::kI420) {
-      u = frame.data + luma_size + half * (frame.pitch / 2);
-      v = u + luma_size / 4;
-    } else if (frame.is_planar()) {
-      u = v = frame.data + luma_size + half * frame.pitch;
-      ++(frame.format == Format::kNv12 ? v : u);
-    } else {
-      u = y;
-      ++(frame.format == Format::kYuyv ? u : y);
-      v = u + 2;
+      v = chroma_start / 4;
+      chroma_step = 1;
+      chroma_pitch /= 2;
+      chroma_extent = v + chroma_pitch;
     }
   }
 
-  const std::byte *y, *u, *v;
+  int64_t y = 0, u = 0, v = 0, chroma_start = 0;
+  int64_t y_step, chroma_step, chroma_pitch, chroma_extent;
 };
 
-// Converts the same pairs of neighbouring pixels in row after row.
-class YuvPairs {
- public:
-  // Pair i starts at the window's `column(i)`. `count` is a multiple of kLanes.
-  template <class Column>
-  YuvPairs(const Pixels& frame, int64_t count, const Column& column)
-      : frame_(frame), count_(count), blocks_(count), odd_(count), luma_(count), chroma_(count) {
-    for (int64_t i = 0; i < count; ++i) {
-      const int32_t x = frame.left + column(i);
-      blocks_[i] = x / 2;
-      odd_[i] = -(x % 2);
-    }
+// The pairs of neighbouring pixels that are sampled in each row.
+struct YuvPairs {
+  // Pair i starts at the window's `columns[i]`. Their number is a multiple of kLanes.
+  YuvPairs(const Pixels& source, const std::vector<int64_t>& columns)
+      : frame(source),
+        layout(frame),
+        count(columns.size()),
+        luma(count, frame.pitch,
+             [&](int64_t i) {
+               const auto y = [&](int64_t x) { return layout.y + in_frame(x) * layout.y_step; };
+               return std::array{y(columns[i]), y(columns[i] + 1)};
+             }),
+        chroma(count, layout.chroma_extent, [&](int64_t i) {
+          const int64_t left = in_frame(columns[i]) / 2 * layout.chroma_step;
+          const int64_t right = in_frame(columns[i] + 1) / 2 * layout.chroma_step;
+          return std::array{layout.u + left, layout.v + left, layout.u + right, layout.v + right};
+        }) {}
+
+  int64_t in_frame(int64_t x) const { return frame.left + std::min(x, frame.width - 1); }
+
+  const std::byte* luma_row(int64_t y) const { return frame.data + (frame.top + y) * frame.pitch; }
+
+  const std::byte* chroma_row(int64_t y) const {
+    const int64_t row = (frame.top + y) >> frame.is_planar();
+    return frame.data + layout.chroma_start + row * layout.chroma_pitch;
   }
+
+  Pixels frame;
+  YuvLayout layout;
+  int64_t count;
+  simd::ByteGather luma, chroma;
+};
+
+// One thread's conversion of those pairs.
+class YuvConverter {
+ public:
+  explicit YuvConverter(const YuvPairs& pairs)
+      : pairs_(pairs),
+        matrix_(pairs.frame.color_space),
+        words_(pairs.count),
+        offsets_(6 * pairs.count) {}
 
   // Calls `use(i, left, right)` with the RGB of each vector of pairs in row `y`.
   template <class Use>
   void convert(int64_t y, int64_t next_y, const Use& use) {
-    fetch(YuvRow(frame_, y), YuvRow(frame_, next_y));
-    const YuvMatrix matrix(frame_.color_space);
-    const uint32_t *luma = luma_.data(), *chroma = chroma_.data();
-    for (int64_t i = 0, count = count_; i < count; i += simd::kLanes) {
-      const U32 ys = simd::load_words(luma + i), uvs = simd::load_words(chroma + i);
-      use(i, matrix.rgb(ys, uvs, uvs >> 8), matrix.rgb(ys >> 8, uvs >> 16, uvs >> 24));
+    using namespace simd;
+    // Two rows of a planar frame share their chroma.
+    if (const std::byte* row = pairs_.chroma_row(y); std::exchange(held_chroma_, row) != row) {
+      pairs_.chroma.gather(words(), row, pairs_.chroma_row(next_y));
+      weigh_chroma();
+    }
+    pairs_.luma.gather(words(), pairs_.luma_row(y), pairs_.luma_row(next_y));
+    const F32 black = splat(matrix_.black), gain = splat(matrix_.gain);
+    const uint32_t* luma = words();
+    const float* offsets = offsets_.get();
+    for (int64_t i = 0, count = pairs_.count; i < count; i += kLanes) {
+      const auto rgb = [&](U32 bytes, const float* own) __attribute__((always_inline)) {
+        const F32 level = max(value_of(bytes), black);
+        return each<3>([&](int c) { return to_level(fma(level, gain, load(own + c * kLanes))); });
+      };
+      const U32 pair = load_words(luma + i);
+      use(i, rgb(pair & 0xff, offsets + 6 * i), rgb(pair >> 8, offsets + 6 * i + 3 * kLanes));
     }
   }
 
  private:
-  // A block is two pixels that share their chroma, and a pair lies within two blocks. This leaves
-  // each pair's two Y in `luma_`, and its U, V, U, V in `chroma_`.
-  void fetch(const YuvRow& row, const YuvRow& next) {
+  static simd::F32 value_of(simd::U32 bytes) {
+    return __builtin_convertvector(simd::I32(bytes), simd::F32);
+  }
+
+  uint32_t* words() const { return reinterpret_cast<uint32_t*>(words_.get()); }
+
+  void weigh_chroma() {
     using namespace simd;
-    const int32_t* blocks = blocks_.data();
-    const uint32_t* odd = odd_.data();
-    uint32_t *luma = luma_.data(), *chroma = chroma_.data();
-    const auto each_vector = [count = count_](const auto& body) {
-      for (int64_t i = 0; i < count; i += kLanes) body(i);
+    const YuvMatrix m = matrix_;
+    const auto bias = [&](float weights) { return splat(-m.black * m.gain - 128 * weights); };
+    const F32 red = bias(m.red_v), green = bias(m.green_u + m.green_v), blue = bias(m.blue_u);
+    const auto weigh = [&](float* to, F32 u, F32 v) __attribute__((always_inline)) {
+      store(to, fma(v, splat(m.red_v), red));
+      store(to + kLanes, fma(u, splat(m.green_u), fma(v, splat(m.green_v), green)));
+      store(to + 2 * kLanes, fma(u, splat(m.blue_u), blue));
     };
-    const auto keep_luma = [&](int64_t i, U32 four) {
-      store_words(luma + i, load_words(odd + i) ? four >> 8 : four);
-    };
-    const auto keep_chroma = [&](int64_t i, U32 two) {
-      store_words(chroma + i, load_words(odd + i) ? two : (two & 0xffff) | two << 16);
-    };
-
-    if (!frame_.is_planar()) {
-      const std::byte* from = readable(std::min(row.y, row.u), 0);
-      const int y_shift = row.y < row.u ? 0 : 8;
-      const auto even_bytes = [](U32 first, U32 second) {
-        const auto two = [](U32 word) { return (word & 0xff) | (word >> 8 & 0xff00); };
-        return two(first) | two(second) << 16;
-      };
-      return each_vector([&](int64_t i) {
-        __builtin_prefetch(next.y + 4 * blocks[i]);
-        const U32 first = gather_words<4>(from, blocks + i);
-        const U32 second = gather_words<4>(from + 4, blocks + i);
-        keep_luma(i, even_bytes(first >> y_shift, second >> y_shift));
-        keep_chroma(i, even_bytes(first >> (8 - y_shift), second >> (8 - y_shift)));
-      });
+    const uint32_t* chroma = words();
+    float* offsets = offsets_.get();
+    for (int64_t i = 0, count = pairs_.count; i < count; i += kLanes) {
+      const U32 pair = load_words(chroma + i);
+      weigh(offsets + 6 * i, value_of(pair & 0xff), value_of(pair >> 8 & 0xff));
+      weigh(offsets + 6 * i + 3 * kLanes, value_of(pair >> 16 & 0xff), value_of(pair >> 24));
     }
-    // Chroma follows the luma plane, so loads of luma stay inside the frame.
-    each_vector([&](int64_t i) {
-      __builtin_prefetch(next.y + 2 * blocks[i]);
-      keep_luma(i, gather_words<2>(row.y, blocks + i));
-    });
-    if (std::exchange(held_chroma_, row.u) == row.u) return;
-    if (frame_.format == Format::kI420) {
-      const std::byte *u = readable(row.u, 0), *v = readable(row.v, 1);
-      const auto spread = [](U32 word) { return (word & 0xff) | (word & 0xff00) << 8; };
-      return each_vector([&](int64_t i) {
-        keep_chroma(i, spread(gather_words<1>(u, blocks + i)) |
-                           spread(gather_words<1>(v, blocks + i)) << 8);
-      });
-    }
-    const std::byte* from = readable(std::min(row.u, row.v), 0);
-    const bool v_first = row.v < row.u;
-    each_vector([&](int64_t i) {
-      const U32 two = gather_words<2>(from, blocks + i);
-      keep_chroma(i, v_first ? (two & 0xff00ff) << 8 | (two >> 8 & 0xff00ff) : two);
-    });
   }
 
-  // Loads run past a row, into bytes that weigh 0. Near the frame's end they get a copy.
-  const std::byte* readable(const std::byte* row, int spare) {
-    const int64_t reach = frame_.pitch + 4;
-    if (frame_.end - row >= reach) return row;
-    spares_[spare].resize(reach);
-    std::copy(row, frame_.end, spares_[spare].data());
-    return spares_[spare].data();
-  }
-
-  const Pixels& frame_;
-  const int64_t count_;
-  std::vector<int32_t> blocks_;  // The block of each pair's left pixel.
-  std::vector<uint32_t> odd_;    // All ones where that pixel is its block's second.
-  std::vector<uint32_t> luma_, chroma_;
-  const std::byte* held_chroma_ = nullptr;  // Two rows of a planar frame share their chroma.
-  std::vector<std::byte> spares_[2];
+  const YuvPairs& pairs_;
+  const YuvMatrix matrix_;
+  AlignedFloats words_;
+  AlignedFloats offsets_;  // What chroma adds to R, G and B, for a vector of lefts and then rights.
+  const std::byte* held_chroma_ = nullptr;
 };
 
 }  // namespace lodserve::image

@@ -7,22 +7,18 @@ namespace lodserve::simd {
 
 using U32 = uint32_t __attribute__((vector_size(sizeof(F32))));
 
-inline U32 load_words(const uint32_t* from) { return U32(load(In<float>::at(from))); }
+inline U32 load_words(const void* from) { return U32(load(In<float>::at(from))); }
 
 inline void store_words(void* to, U32 words) { std::memcpy(to, &words, sizeof words); }
-
-// Four bytes for each lane, from `base + kScale * indices[lane]`.
-template <int kScale>
-[[gnu::always_inline]] inline U32 gather_words(const std::byte* base, const int32_t* indices) {
-  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-    return U32{In<uint32_t>::at(base + int64_t{kScale} * indices[kLane])[0]...};
-  }(std::make_integer_sequence<int, kLanes>{});
-}
 
 // The nearest whole value from 0 to 255.
 [[gnu::always_inline]] inline F32 to_level(F32 value) {
   value = min(max(value, F32{}), splat(255));
-#if defined(LODSERVE_NEON)
+#if defined(LODSERVE_AVX512)
+  return _mm512_roundscale_ps(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(LODSERVE_AVX2)
+  return _mm256_round_ps(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(LODSERVE_NEON)
   return vrndnq_f32(value);
 #else
   return value + 0x1p23f - 0x1p23f;
