@@ -12,6 +12,7 @@ import tempfile
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 HERE = Path(__file__).parent
 LAYOUT = "picodet_lcnet_x1_0_fgd_layout_cdla_infer"
@@ -21,6 +22,7 @@ DIRECTION_INPUTS = 'size = [48, 192]\nfit = "center_crop"', 'size = [80, 160]\nf
 
 # A recipe writes its pipeline's files to the empty folder that it is given.
 Recipe = Callable[[Path], None]
+_Recipe = TypeVar("_Recipe", bound=Recipe)
 RECIPES: dict[str, Recipe] = {}
 
 
@@ -28,9 +30,19 @@ class FetchError(Exception):
     pass
 
 
-def recipe(function: Recipe) -> Recipe:
+def recipe(function: _Recipe) -> _Recipe:
     RECIPES[function.__name__] = function
     return function
+
+
+@recipe
+def cascade(folder: Path, detector: Path | None = None) -> None:
+    if detector:
+        from_file("detect", detector, folder)
+    else:
+        detect(folder)
+    (folder / "model.onnx").rename(folder / "detector.onnx")
+    classify(folder)
 
 
 @recipe
@@ -171,12 +183,12 @@ def from_folder(models: Path, folder: Path) -> None:
 
 
 def from_file(name: str, model: Path, folder: Path) -> None:
+    if name == "cascade":
+        return cascade(folder, model)
     if name == "read":
         return from_folder(model, folder)
     if name not in ("detect", "faces", "layout", "ocr"):
-        raise FetchError(
-            "--model is for detect, faces, layout, ocr and read, which need no other download"
-        )
+        raise FetchError("--model is only for cascade, detect, faces, layout, ocr and read")
     if model.suffix == ".pdmodel":
         if name != "layout":
             raise FetchError("only layout takes a .pdmodel; for another, see `lodserve init`")
