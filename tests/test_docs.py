@@ -9,7 +9,11 @@ from lodserve_server.cli.serve import serve
 from lodserve_server.settings import Settings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/how-to/*.md")),
+]
 
 
 def test_the_operator_reference_is_current():
