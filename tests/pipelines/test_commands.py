@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
+from lodserve_server import load_pipeline
 from lodserve_server.cli import main
 from support.pipelines import load, onnx_model, scaling_model, write_pipeline
 from support.server import Server
@@ -216,6 +217,15 @@ def test_draw_puts_boxes_on_upright_images(cli):
     assert "would replace the input" in cli("call finder none.png --draw none.png", fails=True)
     assert "must end in" in cli("call finder none.png --draw x.txt", fails=True)
     assert "needs an image" in cli("call softmax 1,2 --draw x.png", fails=True)
+
+
+def test_a_loaded_pipeline_gives_detections(tmp_path):
+    folder = write_pipeline(tmp_path / "finder", FINDER, steps_py=BOX_AROUND_WHITE)
+    frames = np.zeros((2, 4, 6, 3), np.uint8)
+    frames[1, 1:3, 2:] = 255
+    empty, found = load_pipeline(folder).run({"Image": frames}).detections()
+    assert (len(empty), found.labels.tolist()) == (0, ["café"])
+    assert found.boxes.tolist() == [[2, 1, 5, 2]]
 
 
 def test_status_shows_pipelines_and_why_one_is_broken(cli):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from lodserve import Result, Tensor
-from lodserve_server.cli.detections import beyond_table, print_detections
+from lodserve_server.cli.detections import lines_beyond_table, print_detections
 from lodserve_server.cli.drawing import draw
 
 DIAMOND = [[100, 40], [160, 100], [100, 160], [40, 100]]
@@ -88,5 +88,8 @@ def test_the_table_has_ids_and_leaves_other_outputs_to_be_printed(capsys):
     print_detections("a.jpg", tracked.detections()[0], is_text=False)
     _, head, row = map(str.split, capsys.readouterr().out.splitlines())
     assert (head[-3:], row[0], row[-2:]) == (["Track", "Mask", "pixels"], "cat", ["12", "7"])
-    assert list(beyond_table(tracked)) == ["CropLabels"]
-    assert not beyond_table(result(Text=["a"], Confidence=[0.9], Corners=np.float32([DIAMOND])))
+    assert list(lines_beyond_table(tracked)) == ["CropLabels: string [1]", "  ['tabby']"]
+    page = result(Text=["a"], Confidence=[0.9], Keypoints=np.zeros((1, 68, 3), np.float32))
+    assert list(lines_beyond_table(page)) == [
+        "Keypoints: float32 [1, 68, 3]; --json prints its values"
+    ]

@@ -110,8 +110,9 @@ def call(
             detections.print_detections(str(title), rows, is_text=is_text)
     if path:
         print_lines([*(heading(*output) for output in result.items()), f"Saved to {path}"])
+    elif found is not None:
+        print_lines(detections.lines_beyond_table(result))
     else:
-        untabled = result if found is None else detections.beyond_table(result)
-        for name, tensor in untabled.items():
+        for name, tensor in result.items():
             print_lines([heading(name, tensor), *value_lines(tensor)])
     print_lines(f"Drew {each}" for each in pictures)

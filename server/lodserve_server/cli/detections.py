@@ -1,6 +1,6 @@
 """A detector's result, as a table and drawn on its images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,15 +8,18 @@ import numpy as np
 
 from lodserve_kernels.pixel_formats import FORMAT_ATTRS
 from lodserve_proto.codec import image_slots
-from lodserve_proto.detections import Detections, has_text_lines, other_outputs, read_detections
+from lodserve_proto.detections import Detections, other_outputs, read_detections
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.v1.target_pb2 import Target
 from lodserve_server.cli.tensor_files import replacing
+from lodserve_server.cli.tensor_text import heading, value_lines
 from lodserve_server.cli.terminal import print_lines, print_table
 from lodserve_server.pipelines.frames import FrameFormat
 from lodserve_server.pipelines.image_formats import ImageSource, is_file
 
+# More would push the table off the screen. One person's keypoints fit.
+_MOST_COORDINATES = 51
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".avif": "AVIF"}
 
 
@@ -83,12 +86,15 @@ def print_detections(title: str, found: Detections, *, is_text: bool) -> None:
         print_table(list(columns), zip(*columns.values(), strict=True))
 
 
-def beyond_table(result: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the outputs that `print_detections` does not show."""
-    slots = {"Keypoints", "Corners", *other_outputs(result)}
-    if has_text_lines(result):
-        slots.remove("Corners")  # A page's corners would push its text off the screen.
-    return {slot: tensor for slot, tensor in result.items() if slot in slots}
+def lines_beyond_table(result: Mapping[str, Tensor]) -> Iterator[str]:
+    """Yields the outputs that `print_detections` does not show."""
+    others = other_outputs(result)
+    for slot, tensor in result.items():
+        has_points = slot in ("Keypoints", "Corners")
+        if has_points and tensor.data.size > _MOST_COORDINATES:
+            yield f"{heading(slot, tensor)}; --json prints its values"
+        elif has_points or slot in others:
+            yield from (heading(slot, tensor), *value_lines(tensor))
 
 
 def save_picture(

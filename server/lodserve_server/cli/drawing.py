@@ -15,7 +15,6 @@ from lodserve_server.cli.terminal import escaped
 _Colour = tuple[int, ...]
 
 _MASK_OPACITY = 115
-_TEXT_BACKGROUND_OPACITY = 240
 _LONGEST_TAG = 60
 _LEAST_KEYPOINT_SCORE = 0.5
 # Pillow's lines have jagged edges, so they are drawn this many times as large, and reduced.
@@ -46,12 +45,12 @@ def draw(picture: Image.Image, found: Detections, *, is_text: bool = False) -> N
     if found.mask_runs is not None:
         for row in best_first[::-1]:
             _mask(picture, found.mask_runs[row], colours[row])
-    tags = []
+    tags, lines = [], []
     for row in best_first[::-1]:
         corners = None if found.corners is None else _near(picture, found.corners[row])
         if is_text:
             upright = boxes[row].ravel()[[0, 1, 2, 1, 2, 3, 0, 3]].reshape(4, 2)
-            _text_line(picture, upright if corners is None else corners, found.labels[row])
+            lines.append((upright if corners is None else corners, found.labels[row]))
             continue
         if corners is None:
             ImageDraw.Draw(picture).rectangle(
@@ -64,6 +63,7 @@ def draw(picture: Image.Image, found: Detections, *, is_text: bool = False) -> N
         if found.keypoints is not None:
             _skeleton(picture, found.keypoints[row], colours[row], width)
         tags.append((anchor, _tag_text(found, row), colours[row]))
+    _text_lines(picture, lines)
     _tags(picture, tags[::-1], width)
 
 
@@ -124,28 +124,37 @@ def _skeleton(picture: Image.Image, keypoints: Array, colour: _Colour, width: in
         _stroke(picture, point[None], colour, 2 * width + 1)
 
 
-def _text_line(picture: Image.Image, corners: Array, text: str) -> None:
+def _text_lines(picture: Image.Image, lines: list[tuple[Array, str]]) -> None:
+    """Neighbouring lines overlap, so all the backgrounds are drawn before any text."""
+    for corners, _ in lines:
+        ImageDraw.Draw(picture).polygon(corners.ravel().tolist(), (255, 252, 232))
+    for corners, _ in lines:
+        _stroke(picture, corners[[0, 1, 2, 3, 0]], (245, 175, 110), max(*picture.size, 800) / 800)
+    for corners, text in lines:
+        _write_along(picture, corners, escaped(text))
+
+
+def _write_along(picture: Image.Image, corners: Array, text: str) -> None:
     """`corners` run clockwise from the top left of the text, however it is turned."""
     across, down = corners[1] - corners[0], corners[3] - corners[0]
     length, height = math.hypot(*across), math.hypot(*down)
     low = np.clip(corners.min(axis=0), 0, picture.size).astype(int)
     high = np.clip(corners.max(axis=0) + 1, 0, picture.size).astype(int)
-    if abs(across[0] * down[1] - across[1] * down[0]) >= 1 and (high > low).all():
-        text, size = escaped(text), round(min(max(height, 12), 200))
-        font = font_for(text, size)
-        # The strip is as long as the line, or longer and then squeezed if the text needs that.
-        tall = size * 3 // 2
-        long = round(max(font.getlength(text) + size / 2, min(tall * length / height, 1 << 14)))
-        strip = Image.new("RGBA", (long, tall), (255, 253, 235, _TEXT_BACKGROUND_OPACITY))
-        ImageDraw.Draw(strip).text((size / 4, tall / 2), text, "black", font, "lm")
-        strip = strip.resize((math.ceil(length), math.ceil(height)), Image.Resampling.LANCZOS)
-        inverse = np.linalg.inv(np.column_stack([across / strip.width, down / strip.height]))
-        matrix = np.column_stack([inverse, inverse @ (low - corners[0])]).ravel().tolist()
-        placed = strip.transform(
-            (high - low).tolist(), Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC
-        )
-        picture.paste(placed, tuple(low.tolist()), placed)
-    _stroke(picture, corners[[0, 1, 2, 3, 0]], (235, 110, 40), max(max(picture.size) / 800, 1))
+    if abs(across[0] * down[1] - across[1] * down[0]) < 1 or (high <= low).any():
+        return
+    size = round(min(max(height, 12), 200))
+    font, tall = font_for(text, size), size * 3 // 2
+    # The strip has the line's proportions, unless the text needs a longer one, which is squeezed.
+    long = round(max(font.getlength(text) + size / 2, min(tall * length / height, 1 << 14)))
+    strip = Image.new("L", (long, tall))
+    ImageDraw.Draw(strip).text((size / 4, tall / 2), text, 255, font, "lm")
+    strip = strip.resize((math.ceil(length), math.ceil(height)), Image.Resampling.LANCZOS)
+    inverse = np.linalg.inv(np.column_stack([across / strip.width, down / strip.height]))
+    matrix = np.column_stack([inverse, inverse @ (low - corners[0])]).ravel().tolist()
+    stencil = strip.transform(
+        (high - low).tolist(), Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC
+    )
+    picture.paste((0, 0, 0), tuple(low.tolist()), stencil)
 
 
 def _tag_text(found: Detections, row: int) -> str:
