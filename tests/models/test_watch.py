@@ -2,6 +2,7 @@
 
 import json
 import math
+import resource
 import select
 import shlex
 import signal
@@ -155,6 +156,12 @@ def test_a_file_gives_every_frame_in_order_and_is_saved_with_its_boxes(watch):
     assert saved[50][34:46, 100:130].mean() > 60  # The tag.
 
 
+@pytest.mark.parametrize("name", ["out.mkv", "out.avi"])
+def test_the_other_containers_hold_every_frame(watch, name):
+    watch(f"finder a:b.avi --save {name}")
+    assert len(list(frames_of(name))) == FRAMES
+
+
 def test_jpeg_gives_the_same_boxes(watch):
     lines, _ = watch("finder a:b.avi --jpeg")
     assert lefts(lines) == pytest.approx(range(0, 2 * FRAMES, 2), abs=1)
@@ -265,6 +272,15 @@ def test_a_trackers_state_outlasts_a_broken_connection(served, root):
     assert said.startswith("Lost the server")
     assert lefts(lines) == list(range(0, 2 * FRAMES, 2))
     assert np.diff([line["outputs"]["Frame"]["data"][0] for line in lines]).min() > 0
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+def test_a_video_that_was_cut_short_is_an_error(served, root, tmp_path, name):
+    with watching(served.address, "finder", root / "a:b.avi", "--save", tmp_path / name) as process:
+        process.stdout.buffer.raw.readline()
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (8000, 8000))
+        said = process.communicate(timeout=PATIENCE_SECONDS)[1]
+    assert (process.returncode, "is incomplete" in said) == (1, True)
 
 
 def test_a_closed_pipe_ends_it_quietly(served, root):

@@ -39,9 +39,10 @@ class Recording:
         if not self._written:
             return
         self._writer.release()
-        # OpenCV does not report a failed write, so the file is checked.
+        # OpenCV does not report a failed write, so the file's end is read back.
         saved = cv2.VideoCapture(str(self._path.absolute()), cv2.CAP_FFMPEG)
-        if saved.get(cv2.CAP_PROP_FRAME_COUNT) < max(self._written - 1, 1):
+        saved.set(cv2.CAP_PROP_POS_FRAMES, max(self._written - 2, 0))
+        if not saved.grab():
             raise InvalidArgumentError(f"{self._path} is incomplete; is its disk full?")
 
     def add(self, frame: Frame, found: Detections | None, *, is_text: bool) -> None:
