@@ -74,8 +74,8 @@ class SequenceFeeder(Feeder):
             lod = first.lod[:-1]
             if index in self.sequence_axes:
                 lod = (*lod, offsets_of([len(piece) for piece in pieces[: len(lengths)]]))
-            data = np.ascontiguousarray(self._concatenate(index, pieces, run))
-            outputs.append(trusted_tensor(data, lod))
+            data = pieces[0] if len(pieces) == 1 else self._concatenate(index, pieces, run)
+            outputs.append(trusted_tensor(np.ascontiguousarray(data), lod))
         return outputs
 
     def sort_inputs(

@@ -28,7 +28,7 @@ def rows():
         {"X": text[None, None]},
         peers=[peers.opencv(text_boxes, text, tidy=by_height)],
         tidy=by_height,
-        atol=2,
+        atol=1,
     )
 
 
@@ -58,14 +58,15 @@ def text_boxes(cv2, text):
     mask = cv2.dilate((text > 0.3).view(np.uint8), np.ones((2, 2), np.uint8))
     boxes = []
     for contour in cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]:
-        centre, (w, h), angle = rectangle = cv2.minAreaRect(contour)
+        _, (w, h), _ = rectangle = cv2.minAreaRect(contour)
         corners = cv2.boxPoints(rectangle).astype(np.int32)
         x, y, width, height = cv2.boundingRect(corners)
         inside = cv2.fillConvexPoly(np.zeros((height, width), np.uint8), corners - (x, y), 1)
         if min(w, h) >= 3 and cv2.mean(text[y : y + height, x : x + width], inside)[0] >= 0.5:
             more = 1.6 * w * h / (w + h)
+            centre, (w, h), angle = cv2.minAreaRect(corners)
             boxes.append(cv2.boxPoints((centre, (w + more, h + more), angle)))
-    return np.array(boxes)
+    return np.round(boxes)
 
 
 def by_height(corners, *_):
