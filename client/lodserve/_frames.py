@@ -37,6 +37,7 @@ class FrameResult(Result):
 
     def __init__(self, index: int) -> None:
         self.index = index
+        self.step_timings = {}
 
     def detections(self, *, sort: bool = True) -> list[Detections]:
         if self.error or self.dropped:

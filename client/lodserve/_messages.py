@@ -19,10 +19,12 @@ from lodserve_proto.wording import unknown_name
 class Result(Outputs):
     """A call's outputs by slot. `timings` holds the seconds it spent in each server stage.
 
+    `step_timings` holds the seconds of each of a pipeline's steps, in order.
     `version` is a digest of the pipeline's files that answered, or lodserve's for an operator.
     """
 
     timings: codec.Timings
+    step_timings: dict[str, float]
     version: str = ""
 
     def __missing__(self, slot: str) -> NoReturn:
@@ -68,6 +70,7 @@ def fill_result(
     result.timings = codec.Timings(
         spent.decode_seconds, spent.queue_seconds, spent.compute_seconds, spent.encode_seconds
     )
+    result.step_timings = {each.step: each.seconds for each in message.step_timings}
     return result
 
 

@@ -57,6 +57,14 @@ def reply_ending(version: str) -> bytes:
     return inference_pb2.RunResponse(version=version).SerializeToString() + bytes(TIMINGS_SIZE)
 
 
+def encode_step_timings(seconds: Mapping[str, float]) -> bytes:
+    """The field `step_timings` of a RunResponse."""
+    message = inference_pb2.RunResponse()
+    for step, spent in seconds.items():
+        message.step_timings.add(step=step, seconds=spent)
+    return message.SerializeToString()
+
+
 def write_timings(reply: memoryview, timings: Timings) -> None:
     """Fills the last TIMINGS_SIZE bytes of a reply."""
     decode, queue, compute, encode = timings

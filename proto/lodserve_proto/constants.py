@@ -9,5 +9,9 @@ STREAM_WINDOW_LATEST_FRAMES = 1024
 # A busy server uses this trailer to say how many milliseconds a caller should wait before a retry.
 RETRY_PUSHBACK_KEY = "grpc-retry-pushback-ms"
 
+# This header names a call in the server's log and traces, which keep only so many characters of it.
+REQUEST_ID_KEY = "x-request-id"
+LONGEST_REQUEST_ID = 64
+
 # Longer timeouts are cut to this one. A much longer one overflows gRPC's clock and expires at once.
 LONGEST_TIMEOUT_SECONDS = 1e8

@@ -7,13 +7,12 @@ from time import perf_counter
 from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
+from lodserve_proto.constants import LONGEST_REQUEST_ID, REQUEST_ID_KEY
 from lodserve_proto.credentials import TOKEN_KEY
 from lodserve_proto.sessions import CALL_ID_KEY, SESSION_KEY
 
 # Fetches a call's metadata, which takes too long to do for every call.
 Metadata: TypeAlias = Callable[[], Iterable[tuple[str, str | bytes]] | None]
-
-_LONGEST_ID = 64
 
 
 class Session(NamedTuple):
@@ -68,9 +67,7 @@ class CallContext:
     def id(self) -> str:
         """The caller's own `x-request-id`, cut and escaped, or else a random one."""
         if not self._id:
-            given = dict(tuple(self._metadata() or ())).get("x-request-id")
-            escaped = ascii(given[:_LONGEST_ID])[1:-1][:_LONGEST_ID] if given else ""
-            self._id = escaped or secrets.token_hex(8)
+            self.rename(self._header(REQUEST_ID_KEY) or secrets.token_hex(8))
         return self._id
 
     @property
@@ -90,6 +87,11 @@ class CallContext:
         """Equal for calls with the same token and the same client certificate."""
         token = self._header(TOKEN_KEY).partition(" ")[2].strip()
         return _digest(token) + hashlib.sha256(self._certificate()).digest()
+
+    def rename(self, given: str) -> None:
+        """Takes an id from the call's message, which outranks the header's. "" changes nothing."""
+        if given:
+            self._id = ascii(given[:LONGEST_REQUEST_ID])[1:-1][:LONGEST_REQUEST_ID]
 
     def time_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - perf_counter()

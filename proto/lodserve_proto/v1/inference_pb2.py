@@ -26,7 +26,7 @@ from lodserve_proto.v1 import target_pb2 as lodserve__proto_dot_v1_dot_target__p
 from lodserve_proto.v1 import tensor_pb2 as lodserve__proto_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!lodserve_proto/v1/inference.proto\x12\x0blodserve.v1\x1a\x1elodserve_proto/v1/target.proto\x1a\x1elodserve_proto/v1/tensor.proto\"\xe6\x01\n\nRunRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.lodserve.v1.Tensor\x12\x31\n\x05\x61ttrs\x18\x03 \x03(\x0b\x32\".lodserve.v1.RunRequest.AttrsEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x13\n\x0bvalue_lists\x18\x05 \x01(\x08\x1a\x44\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.lodserve.v1.Attribute:\x02\x38\x01J\x04\x08\x0f\x10\x10\"q\n\x0bRunResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.lodserve.v1.Tensor\x12%\n\x07timings\x18\x02 \x01(\x0b\x32\x14.lodserve.v1.Timings\x12\x0f\n\x07version\x18\x03 \x01(\tJ\x04\x08\x0f\x10\x10\"\xc3\x02\n\x10RunStreamRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.lodserve.v1.Tensor\x12\x37\n\x05\x61ttrs\x18\x03 \x03(\x0b\x32(.lodserve.v1.RunStreamRequest.AttrsEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x13\n\x0bvalue_lists\x18\x05 \x01(\x08\x12\x17\n\x0ftimeout_seconds\x18\x08 \x01(\x01\x12\x0e\n\x06latest\x18\t \x01(\x08\x12\x15\n\rwants_receipt\x18\n \x01(\x08\x12\x0f\n\x07skipped\x18\x0b \x01(\r\x1a\x44\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.lodserve.v1.Attribute:\x02\x38\x01J\x04\x08\x0f\x10\x10\"\xc1\x01\n\x11RunStreamResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.lodserve.v1.Tensor\x12%\n\x07timings\x18\x02 \x01(\x0b\x32\x14.lodserve.v1.Timings\x12\x0f\n\x07version\x18\x03 \x01(\t\x12&\n\x05\x65rror\x18\x08 \x01(\x0b\x32\x17.lodserve.v1.FrameError\x12\x0f\n\x07\x64ropped\x18\t \x01(\x08\x12\x0f\n\x07receipt\x18\n \x01(\x08J\x04\x08\x0f\x10\x10\";\n\nFrameError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"i\n\x07Timings\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x01 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x02 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x65ncode_seconds\x18\x04 \x01(\x01\"\x14\n\x12ListTargetsRequest\";\n\x13ListTargetsResponse\x12$\n\x07targets\x18\x01 \x03(\x0b\x32\x13.lodserve.v1.Target\"!\n\x0f\x44\x65scribeRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\"7\n\x10\x44\x65scribeResponse\x12#\n\x06target\x18\x01 \x01(\x0b\x32\x13.lodserve.v1.Target\"\x0f\n\rStatusRequest\"\xfe\x02\n\x0eStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03isa\x18\x02 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12(\n\tcore_plan\x18\x04 \x01(\x0b\x32\x15.lodserve.v1.CorePlan\x12$\n\x07workers\x18\x05 \x03(\x0b\x32\x13.lodserve.v1.Worker\x12\x13\n\x0bqueue_depth\x18\x06 \x01(\x03\x12\x11\n\tin_flight\x18\x07 \x01(\x03\x12)\n\x07targets\x18\x08 \x03(\x0b\x32\x18.lodserve.v1.TargetStats\x12\x1f\n\x17\x64uration_bounds_seconds\x18\t \x03(\x01\x12.\n\tpipelines\x18\n \x03(\x0b\x32\x1b.lodserve.v1.PipelineStatus\x12\x16\n\x0esession_states\x18\x0b \x01(\x03\x12\x15\n\rstream_states\x18\x0c \x01(\x03\x12\x13\n\x0bstate_bytes\x18\r \x01(\x03\"\xa1\x01\n\x0ePipelineStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x11\n\tloaded_at\x18\x04 \x01(\x01\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12\x16\n\x0eresident_bytes\x18\x07 \x01(\x03\x12\x15\n\rworking_bytes\x18\x08 \x01(\x03\"h\n\x08\x43orePlan\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x14\n\x0c\x61llowed_cpus\x18\x03 \x03(\x05\x12\x17\n\nquota_cpus\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_quota_cpus\"\x90\x01\n\x06Worker\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x63pu\x18\x02 \x01(\x05\x12\x12\n\ncore_class\x18\x03 \x01(\x05\x12\x0e\n\x06pinned\x18\x04 \x01(\x08\x12\x11\n\tpin_error\x18\x05 \x01(\t\x12\x10\n\x08\x61\x66\x66inity\x18\x06 \x03(\x05\x12\x0c\n\x04jobs\x18\x07 \x01(\x03\x12\x14\n\x0c\x62usy_seconds\x18\x08 \x01(\x01\"\xbf\x01\n\x0bTargetStats\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x38\n\x08requests\x18\x02 \x03(\x0b\x32&.lodserve.v1.TargetStats.RequestsEntry\x12\x17\n\x0f\x64uration_counts\x18\x03 \x03(\x03\x12\x1c\n\x14\x64uration_sum_seconds\x18\x04 \x01(\x01\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32\xfa\x02\n\x10InferenceService\x12\x38\n\x03Run\x12\x17.lodserve.v1.RunRequest\x1a\x18.lodserve.v1.RunResponse\x12N\n\tRunStream\x12\x1d.lodserve.v1.RunStreamRequest\x1a\x1e.lodserve.v1.RunStreamResponse(\x01\x30\x01\x12P\n\x0bListTargets\x12\x1f.lodserve.v1.ListTargetsRequest\x1a .lodserve.v1.ListTargetsResponse\x12G\n\x08\x44\x65scribe\x12\x1c.lodserve.v1.DescribeRequest\x1a\x1d.lodserve.v1.DescribeResponse\x12\x41\n\x06Status\x12\x1a.lodserve.v1.StatusRequest\x1a\x1b.lodserve.v1.StatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!lodserve_proto/v1/inference.proto\x12\x0blodserve.v1\x1a\x1elodserve_proto/v1/target.proto\x1a\x1elodserve_proto/v1/tensor.proto\"\xe6\x01\n\nRunRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.lodserve.v1.Tensor\x12\x31\n\x05\x61ttrs\x18\x03 \x03(\x0b\x32\".lodserve.v1.RunRequest.AttrsEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x13\n\x0bvalue_lists\x18\x05 \x01(\x08\x1a\x44\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.lodserve.v1.Attribute:\x02\x38\x01J\x04\x08\x0f\x10\x10\"\xa0\x01\n\x0bRunResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.lodserve.v1.Tensor\x12%\n\x07timings\x18\x02 \x01(\x0b\x32\x14.lodserve.v1.Timings\x12\x0f\n\x07version\x18\x03 \x01(\t\x12-\n\x0cstep_timings\x18\x04 \x03(\x0b\x32\x17.lodserve.v1.StepTimingJ\x04\x08\x0f\x10\x10\"\xc3\x02\n\x10RunStreamRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.lodserve.v1.Tensor\x12\x37\n\x05\x61ttrs\x18\x03 \x03(\x0b\x32(.lodserve.v1.RunStreamRequest.AttrsEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x13\n\x0bvalue_lists\x18\x05 \x01(\x08\x12\x17\n\x0ftimeout_seconds\x18\x08 \x01(\x01\x12\x0e\n\x06latest\x18\t \x01(\x08\x12\x15\n\rwants_receipt\x18\n \x01(\x08\x12\x0f\n\x07skipped\x18\x0b \x01(\r\x1a\x44\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.lodserve.v1.Attribute:\x02\x38\x01J\x04\x08\x0f\x10\x10\"\xf0\x01\n\x11RunStreamResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.lodserve.v1.Tensor\x12%\n\x07timings\x18\x02 \x01(\x0b\x32\x14.lodserve.v1.Timings\x12\x0f\n\x07version\x18\x03 \x01(\t\x12-\n\x0cstep_timings\x18\x04 \x03(\x0b\x32\x17.lodserve.v1.StepTiming\x12&\n\x05\x65rror\x18\x08 \x01(\x0b\x32\x17.lodserve.v1.FrameError\x12\x0f\n\x07\x64ropped\x18\t \x01(\x08\x12\x0f\n\x07receipt\x18\n \x01(\x08J\x04\x08\x0f\x10\x10\";\n\nFrameError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"i\n\x07Timings\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x01 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x02 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x65ncode_seconds\x18\x04 \x01(\x01\"+\n\nStepTiming\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"\x14\n\x12ListTargetsRequest\";\n\x13ListTargetsResponse\x12$\n\x07targets\x18\x01 \x03(\x0b\x32\x13.lodserve.v1.Target\"!\n\x0f\x44\x65scribeRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\"7\n\x10\x44\x65scribeResponse\x12#\n\x06target\x18\x01 \x01(\x0b\x32\x13.lodserve.v1.Target\"\x0f\n\rStatusRequest\"\xfe\x02\n\x0eStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03isa\x18\x02 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12(\n\tcore_plan\x18\x04 \x01(\x0b\x32\x15.lodserve.v1.CorePlan\x12$\n\x07workers\x18\x05 \x03(\x0b\x32\x13.lodserve.v1.Worker\x12\x13\n\x0bqueue_depth\x18\x06 \x01(\x03\x12\x11\n\tin_flight\x18\x07 \x01(\x03\x12)\n\x07targets\x18\x08 \x03(\x0b\x32\x18.lodserve.v1.TargetStats\x12\x1f\n\x17\x64uration_bounds_seconds\x18\t \x03(\x01\x12.\n\tpipelines\x18\n \x03(\x0b\x32\x1b.lodserve.v1.PipelineStatus\x12\x16\n\x0esession_states\x18\x0b \x01(\x03\x12\x15\n\rstream_states\x18\x0c \x01(\x03\x12\x13\n\x0bstate_bytes\x18\r \x01(\x03\"\xa1\x01\n\x0ePipelineStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x11\n\tloaded_at\x18\x04 \x01(\x01\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12\x16\n\x0eresident_bytes\x18\x07 \x01(\x03\x12\x15\n\rworking_bytes\x18\x08 \x01(\x03\"h\n\x08\x43orePlan\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x14\n\x0c\x61llowed_cpus\x18\x03 \x03(\x05\x12\x17\n\nquota_cpus\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_quota_cpus\"\x90\x01\n\x06Worker\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x63pu\x18\x02 \x01(\x05\x12\x12\n\ncore_class\x18\x03 \x01(\x05\x12\x0e\n\x06pinned\x18\x04 \x01(\x08\x12\x11\n\tpin_error\x18\x05 \x01(\t\x12\x10\n\x08\x61\x66\x66inity\x18\x06 \x03(\x05\x12\x0c\n\x04jobs\x18\x07 \x01(\x03\x12\x14\n\x0c\x62usy_seconds\x18\x08 \x01(\x01\"\xbf\x01\n\x0bTargetStats\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x38\n\x08requests\x18\x02 \x03(\x0b\x32&.lodserve.v1.TargetStats.RequestsEntry\x12\x17\n\x0f\x64uration_counts\x18\x03 \x03(\x03\x12\x1c\n\x14\x64uration_sum_seconds\x18\x04 \x01(\x01\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32\xfa\x02\n\x10InferenceService\x12\x38\n\x03Run\x12\x17.lodserve.v1.RunRequest\x1a\x18.lodserve.v1.RunResponse\x12N\n\tRunStream\x12\x1d.lodserve.v1.RunStreamRequest\x1a\x1e.lodserve.v1.RunStreamResponse(\x01\x30\x01\x12P\n\x0bListTargets\x12\x1f.lodserve.v1.ListTargetsRequest\x1a .lodserve.v1.ListTargetsResponse\x12G\n\x08\x44\x65scribe\x12\x1c.lodserve.v1.DescribeRequest\x1a\x1d.lodserve.v1.DescribeResponse\x12\x41\n\x06Status\x12\x1a.lodserve.v1.StatusRequest\x1a\x1b.lodserve.v1.StatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,40 +43,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNREQUEST']._serialized_end=345
   _globals['_RUNREQUEST_ATTRSENTRY']._serialized_start=271
   _globals['_RUNREQUEST_ATTRSENTRY']._serialized_end=339
-  _globals['_RUNRESPONSE']._serialized_start=347
-  _globals['_RUNRESPONSE']._serialized_end=460
-  _globals['_RUNSTREAMREQUEST']._serialized_start=463
-  _globals['_RUNSTREAMREQUEST']._serialized_end=786
+  _globals['_RUNRESPONSE']._serialized_start=348
+  _globals['_RUNRESPONSE']._serialized_end=508
+  _globals['_RUNSTREAMREQUEST']._serialized_start=511
+  _globals['_RUNSTREAMREQUEST']._serialized_end=834
   _globals['_RUNSTREAMREQUEST_ATTRSENTRY']._serialized_start=271
   _globals['_RUNSTREAMREQUEST_ATTRSENTRY']._serialized_end=339
-  _globals['_RUNSTREAMRESPONSE']._serialized_start=789
-  _globals['_RUNSTREAMRESPONSE']._serialized_end=982
-  _globals['_FRAMEERROR']._serialized_start=984
-  _globals['_FRAMEERROR']._serialized_end=1043
-  _globals['_TIMINGS']._serialized_start=1045
-  _globals['_TIMINGS']._serialized_end=1150
-  _globals['_LISTTARGETSREQUEST']._serialized_start=1152
-  _globals['_LISTTARGETSREQUEST']._serialized_end=1172
-  _globals['_LISTTARGETSRESPONSE']._serialized_start=1174
-  _globals['_LISTTARGETSRESPONSE']._serialized_end=1233
-  _globals['_DESCRIBEREQUEST']._serialized_start=1235
-  _globals['_DESCRIBEREQUEST']._serialized_end=1268
-  _globals['_DESCRIBERESPONSE']._serialized_start=1270
-  _globals['_DESCRIBERESPONSE']._serialized_end=1325
-  _globals['_STATUSREQUEST']._serialized_start=1327
-  _globals['_STATUSREQUEST']._serialized_end=1342
-  _globals['_STATUSRESPONSE']._serialized_start=1345
-  _globals['_STATUSRESPONSE']._serialized_end=1727
-  _globals['_PIPELINESTATUS']._serialized_start=1730
-  _globals['_PIPELINESTATUS']._serialized_end=1891
-  _globals['_COREPLAN']._serialized_start=1893
-  _globals['_COREPLAN']._serialized_end=1997
-  _globals['_WORKER']._serialized_start=2000
-  _globals['_WORKER']._serialized_end=2144
-  _globals['_TARGETSTATS']._serialized_start=2147
-  _globals['_TARGETSTATS']._serialized_end=2338
-  _globals['_TARGETSTATS_REQUESTSENTRY']._serialized_start=2291
-  _globals['_TARGETSTATS_REQUESTSENTRY']._serialized_end=2338
-  _globals['_INFERENCESERVICE']._serialized_start=2341
-  _globals['_INFERENCESERVICE']._serialized_end=2719
+  _globals['_RUNSTREAMRESPONSE']._serialized_start=837
+  _globals['_RUNSTREAMRESPONSE']._serialized_end=1077
+  _globals['_FRAMEERROR']._serialized_start=1079
+  _globals['_FRAMEERROR']._serialized_end=1138
+  _globals['_TIMINGS']._serialized_start=1140
+  _globals['_TIMINGS']._serialized_end=1245
+  _globals['_STEPTIMING']._serialized_start=1247
+  _globals['_STEPTIMING']._serialized_end=1290
+  _globals['_LISTTARGETSREQUEST']._serialized_start=1292
+  _globals['_LISTTARGETSREQUEST']._serialized_end=1312
+  _globals['_LISTTARGETSRESPONSE']._serialized_start=1314
+  _globals['_LISTTARGETSRESPONSE']._serialized_end=1373
+  _globals['_DESCRIBEREQUEST']._serialized_start=1375
+  _globals['_DESCRIBEREQUEST']._serialized_end=1408
+  _globals['_DESCRIBERESPONSE']._serialized_start=1410
+  _globals['_DESCRIBERESPONSE']._serialized_end=1465
+  _globals['_STATUSREQUEST']._serialized_start=1467
+  _globals['_STATUSREQUEST']._serialized_end=1482
+  _globals['_STATUSRESPONSE']._serialized_start=1485
+  _globals['_STATUSRESPONSE']._serialized_end=1867
+  _globals['_PIPELINESTATUS']._serialized_start=1870
+  _globals['_PIPELINESTATUS']._serialized_end=2031
+  _globals['_COREPLAN']._serialized_start=2033
+  _globals['_COREPLAN']._serialized_end=2137
+  _globals['_WORKER']._serialized_start=2140
+  _globals['_WORKER']._serialized_end=2284
+  _globals['_TARGETSTATS']._serialized_start=2287
+  _globals['_TARGETSTATS']._serialized_end=2478
+  _globals['_TARGETSTATS_REQUESTSENTRY']._serialized_start=2431
+  _globals['_TARGETSTATS_REQUESTSENTRY']._serialized_end=2478
+  _globals['_INFERENCESERVICE']._serialized_start=2481
+  _globals['_INFERENCESERVICE']._serialized_end=2859
 # @@protoc_insertion_point(module_scope)

@@ -30,14 +30,16 @@ class RunRequest(_message.Message):
     def __init__(self, target: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, _tensor_pb2.Attribute]] = ..., outputs: _Optional[_Iterable[str]] = ..., value_lists: bool = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "timings", "version")
+    __slots__ = ("outputs", "timings", "version", "step_timings")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    STEP_TIMINGS_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     timings: Timings
     version: str
-    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., version: _Optional[str] = ...) -> None: ...
+    step_timings: _containers.RepeatedCompositeFieldContainer[StepTiming]
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., version: _Optional[str] = ..., step_timings: _Optional[_Iterable[_Union[StepTiming, _Mapping]]] = ...) -> None: ...
 
 class RunStreamRequest(_message.Message):
     __slots__ = ("target", "inputs", "attrs", "outputs", "value_lists", "timeout_seconds", "latest", "wants_receipt", "skipped")
@@ -69,20 +71,22 @@ class RunStreamRequest(_message.Message):
     def __init__(self, target: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, _tensor_pb2.Attribute]] = ..., outputs: _Optional[_Iterable[str]] = ..., value_lists: bool = ..., timeout_seconds: _Optional[float] = ..., latest: bool = ..., wants_receipt: bool = ..., skipped: _Optional[int] = ...) -> None: ...
 
 class RunStreamResponse(_message.Message):
-    __slots__ = ("outputs", "timings", "version", "error", "dropped", "receipt")
+    __slots__ = ("outputs", "timings", "version", "step_timings", "error", "dropped", "receipt")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    STEP_TIMINGS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     timings: Timings
     version: str
+    step_timings: _containers.RepeatedCompositeFieldContainer[StepTiming]
     error: FrameError
     dropped: bool
     receipt: bool
-    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., version: _Optional[str] = ..., error: _Optional[_Union[FrameError, _Mapping]] = ..., dropped: bool = ..., receipt: bool = ...) -> None: ...
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., version: _Optional[str] = ..., step_timings: _Optional[_Iterable[_Union[StepTiming, _Mapping]]] = ..., error: _Optional[_Union[FrameError, _Mapping]] = ..., dropped: bool = ..., receipt: bool = ...) -> None: ...
 
 class FrameError(_message.Message):
     __slots__ = ("code", "reason", "message")
@@ -105,6 +109,14 @@ class Timings(_message.Message):
     compute_seconds: float
     encode_seconds: float
     def __init__(self, decode_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., encode_seconds: _Optional[float] = ...) -> None: ...
+
+class StepTiming(_message.Message):
+    __slots__ = ("step", "seconds")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    step: str
+    seconds: float
+    def __init__(self, step: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class ListTargetsRequest(_message.Message):
     __slots__ = ()

@@ -21,12 +21,20 @@ class Exchange(Protocol):
 
     message: bytes
     version: str  # The path sets the target's, before `decode`. It is part of the reply's layout.
+    # The path sets a pipeline's seconds by step, in order, before `encode`. An operator has none.
+    step_seconds: Mapping[str, float]
     reply: Reply
 
     def target_name(self) -> str: ...
 
     def session(self) -> Session | None:
         """The session that the message itself names. Only a target that keeps state asks."""
+
+    def request_id(self) -> str:
+        """The id that the message itself gives, or "". Only a call that is logged or traced asks.
+
+        It may ask at any point, even if `decode` has failed or was skipped.
+        """
 
     def decode(self) -> tuple[Tensors, dict[str, Attribute], Sequence[str]]:
         """The inputs, the attributes, and the outputs asked for."""

@@ -20,7 +20,7 @@ class Preparation:
     def __init__(self, target: Target, exchange: Exchange, limits: Limits) -> None:
         self.target = target
         self.exchange = exchange
-        exchange.version = target.version
+        exchange.version, exchange.step_seconds = target.version, {}
         self.inputs, attrs, self._wanted = exchange.decode()
         target.signature.check_outputs(self._wanted)
         plan = self.plan = target.plan(self.inputs, attrs, limits)

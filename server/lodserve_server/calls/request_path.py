@@ -123,17 +123,18 @@ class RequestPath:
             if turn:
                 turn.refuse()
             # In a variable, the error would form a cycle with this frame and keep the request.
-            raise self._record_failure(cause, stats, call) from None
+            raise self._record_failure(cause, stats, call, exchange) from None
         return Request(exchange, task, preparation, started, checked)
 
     def finish(self, request: Request) -> bytes:
         """Returns the reply of a request whose task is done."""
         task, resumed = request.task, perf_counter()
-        call, stats = task.call, task.stats
+        call, stats, exchange = task.call, task.stats, request.exchange
         try:
             if task.error:
                 raise task.take_error()
             if preparation := request.preparation:
+                exchange.step_seconds = call.step_seconds
                 preparation.encode()
                 self._repeats.learn(preparation)
             finished = perf_counter()
@@ -143,19 +144,20 @@ class RequestPath:
                 call.compute_seconds,
                 (task.submitted - request.checked) + (finished - resumed),
             )
-            reply = request.exchange.seal(timings)
+            reply = exchange.seal(timings)
         except Exception as cause:
-            raise self._record_failure(cause, stats, call) from None
+            raise self._record_failure(cause, stats, call, exchange) from None
         stats.record_success(finished - request.started, timings)
         self._stats.sent_bytes += len(reply)
         if self._logs_successes:
+            _adopt_id(call, exchange)
             log_success(call, stats.name, timings)
         return reply
 
     def abandon(self, request: Request, why: errors.LodserveError) -> None:
         """Stops the work of a request whose answer is of no more use."""
         self._scheduler.cancel(request.task)
-        self._record_failure(why, request.task.stats, request.task.call)
+        self._record_failure(why, request.task.stats, request.task.call, request.exchange)
 
     def withdraw(self, request: Request) -> bool:
         """Takes back a request without counting it, unless its work has begun."""
@@ -183,8 +185,14 @@ class RequestPath:
             loop.call_soon_threadsafe(self._scheduler.dispatch)
 
     def _record_failure(
-        self, cause: Exception, stats: TargetStats, call: CallContext
+        self,
+        cause: Exception,
+        stats: TargetStats,
+        call: CallContext,
+        exchange: Exchange | None = None,
     ) -> errors.LodserveError:
+        if exchange:
+            _adopt_id(call, exchange)
         error = _public_error(cause, call.id)
         stats.requests[error.code] += 1
         log_failure(call, stats.name, error, cause)
@@ -196,6 +204,11 @@ def abandonment(call: CallContext) -> errors.LodserveError:
     if (left := call.time_left()) is not None and left < _DEADLINE_SLACK_SECONDS:
         return errors.DeadlineExceededError("the deadline passed")
     return errors.CancelledError("the caller went away, or the server stopped")
+
+
+def _adopt_id(call: CallContext, exchange: Exchange) -> None:
+    with suppress(errors.LodserveError):  # The message may be malformed.
+        call.rename(exchange.request_id())
 
 
 def _public_error(cause: Exception, call_id: str) -> errors.LodserveError:

@@ -57,6 +57,7 @@ class InferExchange:
     """The `Exchange` of one Open Inference Protocol call."""
 
     version: str
+    step_seconds: Mapping[str, float]
 
     def __init__(
         self, message: bytes, catalog: Catalog, limits: Limits, shared: RegionAccess
@@ -68,6 +69,9 @@ class InferExchange:
 
     def target_name(self) -> str:
         return peek(ModelInferRequest, self.message, _MODEL_NAME, self._limits).model_name
+
+    def request_id(self) -> str:
+        return peek(ModelInferRequest, self.message, _ID, self._limits).id
 
     def session(self) -> Session | None:
         screen(ModelInferRequest, self.message, self._limits)

@@ -28,6 +28,7 @@ class RunExchange:
     """The `Exchange` of one `Run` call, or of one frame of `RunStream`."""
 
     version: str
+    step_seconds: Mapping[str, float] = {}
 
     def __init__(self, message: bytes, limits: Limits, shared: RegionAccess) -> None:
         self.message = message
@@ -39,6 +40,9 @@ class RunExchange:
 
     def session(self) -> None:
         """Only the call's metadata names one."""
+
+    def request_id(self) -> str:
+        return ""
 
     def decode(self) -> tuple[Tensors, dict[str, Attribute], Sequence[str]]:
         screen(RunRequest, self.message, self._limits)
@@ -97,4 +101,6 @@ class RunExchange:
 
     def _reply_of(self, pieces: Sequence[bytes | tuple[str, Output]]) -> Reply:
         ending = codec.reply_ending(self.version)
+        if self.step_seconds:
+            ending = codec.encode_step_timings(self.step_seconds) + ending
         return Reply(Layout([*pieces, ending], self._limits.max_message_size))
