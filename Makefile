@@ -63,6 +63,10 @@ check-models: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.grou
 check-runtimes: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-runtimes ## Test OpenVINO, ncnn, LiteRT, providers, plug-ins and tune
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
+.PHONY: check-http
+check-http: build $(VENV)/.group-test $(VENV)/.group-test-models ## Test HTTP, the console and traces
+	$(BIN)/pytest tests/http $(ARGS)
+
 .PHONY: check-interop
 check-interop: build ## Call the server with other people's clients
 	VENV=$(VENV) .ci/$@ $(ARGS)

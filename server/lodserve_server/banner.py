@@ -19,6 +19,7 @@ _EXAMPLE = "call sequence_softmax 'X=[1,2,3,1,1]' --lod 'X=[[0,3,5]]'"
 
 def banner(
     address: str,
+    http_url: str | None,
     metrics_url: str | None,
     health_address: str | None,
     plan: CorePlan,
@@ -34,6 +35,7 @@ def banner(
         [
             f"lodserve {version()} is serving",
             f"  gRPC     {address}" + (f" and unix:{settings.unix}" if settings.unix else ""),
+            *([f"  HTTP     {http_url}"] if http_url else []),
             f"  metrics  {metrics_url or 'off'}",
             *([f"  health   {health_address}"] if health_address else []),
             f"  access   {summary(settings)}",

@@ -40,6 +40,7 @@ from lodserve_server.metrics.rpcs import RpcCollector
 from lodserve_server.overload.gate import Gate
 from lodserve_server.overload.memory import MemoryGauge
 from lodserve_server.overload.working_memory import WorkingMemory
+from lodserve_server.runtimes.extras import import_extra
 from lodserve_server.settings import MIB, Settings
 from lodserve_server.transports.grpc.internals import hang_up
 from lodserve_server.transports.grpc.server import GrpcServer, serving_grpc
@@ -56,13 +57,20 @@ async def serving(settings: Settings, stopping: asyncio.Event) -> AsyncIterator[
         access = stack.enter_context(load_access(settings))
         backend = await _start_backend(settings, stopping, stack)
         grpc_server = await stack.enter_async_context(serving_grpc(backend, access))
+        http_url = None
+        if settings.http_port is not None:
+            import_extra("aiohttp", "http")
+            from lodserve_server.transports.http.server import serving_http
+
+            http = serving_http(backend, access, settings.http_port)
+            http_url = await stack.enter_async_context(http)
         metrics_url = None
         if not settings.no_metrics:
             metrics_url = stack.enter_context(_metrics(backend, grpc_server, access))
 
         cores, pool = backend.cores, backend.cores.pool
         gc.freeze()  # Full collections would otherwise walk every imported module, mid-call.
-        addresses = grpc_server.address, metrics_url, grpc_server.health_address
+        addresses = grpc_server.address, http_url, metrics_url, grpc_server.health_address
         if settings.log_format == "json":
             _log_start(*addresses, cores.plan, pool, settings)
         else:
@@ -150,6 +158,7 @@ async def _load_pipelines(
 
 def _log_start(
     address: str,
+    http_url: str | None,
     metrics_url: str | None,
     health_address: str | None,
     core_plan: CorePlan,
@@ -160,6 +169,7 @@ def _log_start(
         version=version(),
         address=address,
         unix=settings.unix and str(settings.unix),
+        http_url=http_url,
         metrics_url=metrics_url,
         health_address=health_address,
         access=summary(settings),

@@ -38,6 +38,9 @@ class Settings:
     unix: Path | None = _setting(  # noqa: RUF009
         None, "A Unix socket to listen on too.", "path"
     )
+    http_port: int | None = _setting(
+        None, "A port for HTTP and the console; 0 picks a free one.", "port"
+    )
     metrics_host: str | None = _setting(None, "The address for metrics, if not --host.", "host")
     metrics_port: int = _setting(8002, "The port of /metrics; 0 picks a free one.", "port")
     no_metrics: bool = _setting(False, "Do not open the metrics port.", "flag")

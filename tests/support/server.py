@@ -51,9 +51,12 @@ class Server:
         if event := READY.search(self.output())[1]:
             facts = json.loads(event)
             self.address, self.metrics_url = facts["address"], facts["metrics_url"]
+            self.http_url = facts.get("http_url")
         else:
             self.address = re.search(r"^  gRPC +(\S+)", self.output(), re.M)[1]
             self.metrics_url = re.search(r"^  metrics +(\S+)", self.output(), re.M)[1]
+            http = re.search(r"^  HTTP +(\S+)", self.output(), re.M)
+            self.http_url = http and http[1]
 
     def output(self):
         """All that it has printed and logged."""

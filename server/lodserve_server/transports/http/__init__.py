@@ -1,0 +1,1 @@
+"""HTTP routes: thin adapters on the request path."""

@@ -1,0 +1,68 @@
+"""The kinds of route.
+
+A module of routes has a function `routes(backend) -> Routes`, which server.py lists. Its keys are a
+method and a path's template, such as "POST /v1/run/{name}". A `{part}` matches one segment, and
+reaches the route decoded, in `link.params`. A route for GET answers HEAD too.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple, Protocol, TypeAlias
+
+from lodserve_server.calls.exchange import Exchange
+from lodserve_server.calls.request_path import RequestPath
+from lodserve_server.overload.gate import Gate
+from lodserve_server.transports.http.link import HttpLink
+from lodserve_server.transports.http.responses import Response
+
+
+class Route(NamedTuple):
+    answer: Callable[[HttpLink], Awaitable[Response]]
+    is_open: bool  # An open route needs no token.
+    error_fields: Mapping[str, object]  # Its errors have these beside "error" and "code".
+
+
+Routes: TypeAlias = Mapping[str, Route]
+
+
+class HttpExchange(Exchange, Protocol):
+    async def respond(self, sealed: bytes) -> Response:
+        """Makes the response from what `seal` returned. Long work here must yield to the loop."""
+
+
+def inference(
+    path: RequestPath,
+    exchange_for: Callable[[HttpLink, bytes], Awaitable[HttpExchange]],
+    *,
+    error_fields: Mapping[str, object] = {},
+) -> Route:
+    """`exchange_for` gets the whole body, inflated. Long work there must yield to the loop."""
+
+    async def answer(link: HttpLink) -> Response:
+        exchanges = []
+
+        async def parse(body: bytes) -> None:
+            exchanges.append(await exchange_for(link, body))
+
+        link.on_body = parse
+        sealed = await path.answer(lambda body, peer: exchanges[0], link)
+        return await exchanges.pop().respond(sealed)
+
+    return Route(answer, False, error_fields)
+
+
+def query(
+    gate: Gate,
+    method: Callable[[HttpLink, bytes], Response],
+    *,
+    is_open: bool = False,
+    error_fields: Mapping[str, object] = {},
+) -> Route:
+    """A route that answers at once, even on a busy or stopping server. Its body is small."""
+
+    async def answer(link: HttpLink) -> Response:
+        with gate.enter_query(link) as ticket:
+            response = method(link, await ticket.receive())
+            ticket.reply_with(response.body)
+            return response
+
+    return Route(answer, is_open, error_fields)
