@@ -6,7 +6,7 @@ from contextlib import suppress
 from copy import deepcopy
 
 from lodserve_proto.dtypes import NUMERIC, TEXT
-from lodserve_server.transports.oip_conventions import DATATYPES
+from lodserve_server.transports.oip.conventions import DATATYPES
 from support.any_request import FLOATS, INTS
 
 WORDS = ["", "X", "Y", "Out", "X.0", "X.1", "X.lod.0", "X.lod.1", "Out.lod.0", "X.item_lengths"]

@@ -28,7 +28,7 @@ from lodserve_server.settings import Settings
 from lodserve_server.transports.grpc.oip.infer_exchange import InferExchange, StreamInferExchange
 from lodserve_server.transports.grpc.screening import field_mask, peek, screen
 from lodserve_server.transports.grpc.v1.run_exchange import RunExchange
-from lodserve_server.transports.oip_conventions import DATATYPES
+from lodserve_server.transports.oip.conventions import DATATYPES
 from support.oip import flattened
 
 # So low that a short message can pass each of them.

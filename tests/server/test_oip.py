@@ -14,7 +14,7 @@ from lodserve_server.calls.regions import RegionAccess, Regions
 from lodserve_server.calls.repeats import Repeats
 from lodserve_server.settings import Settings
 from lodserve_server.transports.grpc.oip.infer_exchange import InferExchange, StreamInferExchange
-from lodserve_server.transports.oip_conventions import DATATYPES
+from lodserve_server.transports.oip.conventions import DATATYPES
 from support.server import Server
 
 SERVICE = "/inference.GRPCInferenceService/"
@@ -115,7 +115,36 @@ def test_data_is_read_and_written_in_place_and_the_call_is_learned(kind):
     assert repeats.find(kind(message, catalog, Limits(), shared))
 
 
-CLASSES = {"name": "Out", "parameters": {"classification": {"int64_param": 1}}}
+def classes(count, name="Out"):
+    return [{"name": name, "parameters": {"classification": {FIELDS[type(count)]: count}}}]
+
+
+@pytest.mark.parametrize(
+    ("data", "count", "expected"),
+    [
+        (np.float32([1.5, 3.25, 0.5, 2]), 2, [b"3.250000:1", b"2.000000:3"]),
+        (np.float16([[1, 2], [4, 3]]), 1, [[b"2.000000:1"], [b"4.000000:0"]]),
+        (np.float64([[1, 1 + 1e-12]]), 1, [[b"1.000000:1"]]),
+        (np.uint8([[[7], [200]]]), 9, [[b"200:1", b"7:0"]]),
+        (np.int64([2**40, 2**40 + 1]), 1, [b"1099511627777:1"]),
+        (np.zeros((0, 3), np.float32), 2, []),
+    ],
+)
+def test_classification_gives_the_best_of_each_row(server, data, count, expected):
+    attrs = {"axis": ",".join(map(str, range(data.ndim)))}
+    for _ in range(4):  # A repeated request must not skip the classification.
+        found = infer(server, request("transpose", {"X": data}, attrs, outputs=classes(count)))
+        assert found["Out"].tolist() == expected
+
+
+def test_offsets_may_be_a_column_and_an_operators_texts_keep_theirs(server):
+    out = infer(server, request("sequence_pool", {"X": X, "X.lod.0": LOD[:, None]}))
+    assert out["Out"].ravel().tolist() == [2, 1]
+    column = np.array([[b"a"], [b"b"]], object)
+    out = infer(server, request("transpose", {"X": column}, {"axis": "1,0"}))
+    assert out["Out"].tolist() == [[b"a", b"b"]]
+
+
 MISTAKES = {
     "softmax: unknown version '2'": softmax(model_version="2"),
     "unknown attribute 'axes'; did you mean 'axis'": softmax({"axes": 0}),
@@ -125,7 +154,12 @@ MISTAKES = {
     "none of its value fields": changed(softmax(), parameters={"axis": {}}),
     "unknown output 'Y'": softmax(outputs=[{"name": "Y"}]),
     "does not give the output Out.lod.0": softmax(outputs=[{"name": "Out.lod.0"}]),
-    "classification is not supported": softmax(outputs=[CLASSES]),
+    "Out: classification = -1, but must be a count": softmax(outputs=classes(-1)),
+    "classification = '2', but must be a count": softmax(outputs=classes("2")),
+    "classification is not for a LoD level": softmax(outputs=classes(1, "Out.lod.0")),
+    "Out: classification needs numbers, not bool": changed(
+        typed("BOOL", bool_contents=[True, False]), outputs=classes(1)
+    ),
     "has 2 entries, but must have one for each input": changed(softmax(), raw_input_contents=[b""]),
     "input X is given twice": changed(softmax(), inputs=[{"name": "X"}], raw_input_contents=[b""]),
     "X: the data has 3 bytes": changed(typed("FP32"), raw_input_contents=[b"abc"]),
@@ -177,6 +211,8 @@ def test_pipelines_take_text_and_a_broken_one_is_listed(tmp_path):
     with Server("--pipelines", tmp_path) as server:
         words = np.array(["é".encode(), b""], object)
         assert infer(server, request("echo", {"Text": words}))["Out"].tolist() == words.tolist()
+        column = request("echo", {"Text": words[:, None]})
+        assert infer(server, column)["Out"].tolist() == words.tolist()
         with pytest.raises(grpc.RpcError, match="Text: element 1 is not valid UTF-8"):
             infer(server, typed("BYTES", "echo", "Text", bytes_contents=[b"a", b"\xff"]))
         with grpc.insecure_channel(server.address) as channel:

@@ -1,7 +1,7 @@
 """Every target that the server can run, by name."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from lodserve_kernels.limits import Limits
 from lodserve_kernels.plan import Plan
@@ -14,6 +14,7 @@ from lodserve_proto.wording import unknown_name
 from lodserve_server.about import version
 from lodserve_server.calls.pipeline_tasks import PipelineTask
 from lodserve_server.calls.tasks import Task
+from lodserve_server.pipelines.model_facts import class_names, model_metadata
 from lodserve_server.pipelines.pipeline import Pipeline
 
 
@@ -28,6 +29,8 @@ class Target:
     task_type: type[Task]
     version: str  # The digest of a pipeline's files, or the package's version for an operator.
     keeps_state: bool = False
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # By output.
+    model_metadata: Mapping[str, str] = field(default_factory=dict)
 
 
 _PACKAGE_VERSION = version()
@@ -67,6 +70,8 @@ class Catalog:
             PipelineTask,
             pipeline.version,
             bool(pipeline.state_keys),
+            class_names(pipeline),
+            model_metadata(pipeline),
         )
         self._replace(self._pipelines | {pipeline.signature.name: target})
 

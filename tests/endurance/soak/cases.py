@@ -10,7 +10,7 @@ from lodserve._messages import encode_request
 from lodserve_proto import codec, oip
 from lodserve_proto.oip import oip_pb2
 from lodserve_proto.v1 import inference_pb2
-from lodserve_server.transports.oip_conventions import DATATYPES
+from lodserve_server.transports.oip.conventions import DATATYPES
 from support.oip import flattened
 from support.pipelines import scaling_model, write_pipeline
 

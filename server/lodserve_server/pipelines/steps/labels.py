@@ -79,6 +79,7 @@ class LabelsStep:
         self._classes(numbers)
 
     def _use(self, labels: list[str]) -> None:
+        self.labels = labels
         self._labels = np.array(labels, _STRING)
         self._sizes = np.array([len(label.encode()) for label in labels])
 

@@ -32,6 +32,7 @@ class ModelStep:
         table.allow(_KEYS + RUNTIME_KEYS + _SEQUENCE_KEYS)
         opened = _open(table, scope)
         model = MeteredModel(opened)
+        self.metadata = opened.metadata
         self._findings = scope.findings
         self._verdict = Verdict()
         self._remarks = Verdict(list(opened.notes), list(opened.warnings))

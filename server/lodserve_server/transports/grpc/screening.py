@@ -1,11 +1,10 @@
-"""Checks a request against the limits before it is parsed, and a reply before it is encoded.
+"""Checks a request against the limits before it is parsed.
 
 Parsing first would be too late: two bytes on the wire can become a hundred bytes of memory and a
 microsecond of Python.
 """
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,9 +13,8 @@ from google.protobuf.message import Message
 
 from lodserve_kernels._native import FieldCounter, pick_fields
 from lodserve_kernels.limits import Limits
-from lodserve_kernels.plan import Output
 from lodserve_proto import codec
-from lodserve_proto.dtypes import TEXT
+from lodserve_server.transports.counting import COUNTERS
 
 _PEEK_MARGIN = 1 << 18
 _WITHIN_LIMITS, _MALFORMED = -1, -2
@@ -29,19 +27,6 @@ _WIRE_TYPES = {
     FieldDescriptor.TYPE_MESSAGE: _DELIMITED,
 }
 
-# These are the field counter's counters, in its order. Each has the name of its limit, and the
-# error text for a request that exceeds it.
-_COUNTERS = {
-    "header": ("max_header_size", "the request's names, shapes and attributes take too many bytes"),
-    "inputs": ("max_tensors", "the request has too many input tensors"),
-    "outputs": ("max_tensors", "the request asks for too many outputs"),
-    "raw_input_contents": ("max_tensors", "raw_input_contents has too many entries"),
-    "shape": ("max_rank", "a tensor has too many dimensions"),
-    "lod": ("max_lod_depth", "a tensor has too many LoD levels"),
-    "values": ("max_values", "the request's LoD offsets and value lists hold too many values"),
-    "strings": ("max_strings", "the request holds too many strings"),
-}
-
 _Message = TypeVar("_Message", bound=Message)
 
 
@@ -51,7 +36,7 @@ def screen(kind: type[Message], message: bytes, limits: Limits) -> None:
     if verdict == _MALFORMED:
         raise codec.malformed(kind)
     if verdict != _WITHIN_LIMITS:
-        raise limits.refusal(*list(_COUNTERS.values())[verdict])
+        raise limits.refusal(*list(COUNTERS.values())[verdict])
 
 
 def field_mask(kind: type[Message], *names: str) -> int:
@@ -68,48 +53,13 @@ def peek(kind: type[_Message], message: bytes, mask: int, limits: Limits) -> _Me
     if picked is None:
         raise codec.malformed(kind)
     if len(picked) > limits.max_header_size:
-        raise limits.refusal(*_COUNTERS["header"])
+        raise limits.refusal(*COUNTERS["header"])
     return codec.parse(kind, picked)
-
-
-class PackedItemCounter:
-    """Limits the strings and LoD offsets packed in raw data, which the field counter cannot see."""
-
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._strings = self._offsets = 0
-
-    def add_strings(self, count: int) -> None:
-        self._strings += count
-        if self._strings > self._limits.max_strings:
-            raise self._limits.refusal(*_COUNTERS["strings"])
-
-    def add_offsets(self, count: int) -> None:
-        self._offsets += count
-        if self._offsets > self._limits.max_values:
-            raise self._limits.refusal(*_COUNTERS["values"])
-
-
-def screen_reply(outputs: Mapping[str, Output], limits: Limits, *, as_lists: bool = False) -> None:
-    """Raises an error if the reply would hold too many values or strings."""
-    values = strings = 0
-    for output in outputs.values():
-        for level in output.lod:
-            values += len(level)
-        if output.dtype in TEXT:
-            strings += math.prod(output.shape)
-        elif as_lists:
-            values += math.prod(output.shape)
-    if values > limits.max_values:
-        problem = f"the reply's LoD offsets and value lists would hold {values} values"
-        raise limits.refusal("max_values", problem)
-    if strings > limits.max_strings:
-        raise limits.refusal("max_strings", f"the reply would hold {strings} strings")
 
 
 @cache
 def _field_counter(request: Any, limits: Limits) -> FieldCounter:
-    maximum = [getattr(limits, limit) for limit, _ in _COUNTERS.values()]
+    maximum = [getattr(limits, limit) for limit, _ in COUNTERS.values()]
     return FieldCounter(list(_counting_rules(request)), maximum)
 
 
@@ -127,12 +77,12 @@ def _counting_rules(request: Any) -> Iterator[tuple[int, int, int, int, int, boo
                 child = len(types)
                 types.append(field.message_type)
             is_list = name == "offsets" or name.endswith(("_values", "_contents"))
-            if name in _COUNTERS and name != "values":
+            if name in COUNTERS and name != "values":
                 count = name
             elif is_list:
                 count = "strings" if wire_type == _DELIMITED else "values"
             else:
                 count = "header"
             is_per_message, is_data = name in ("shape", "lod"), is_list or name == "raw_data"
-            position = list(_COUNTERS).index(count)
+            position = list(COUNTERS).index(count)
             yield index, field.number, wire_type, child, position, is_per_message, is_data

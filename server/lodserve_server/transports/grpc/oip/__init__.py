@@ -1,1 +1,1 @@
-"""The Open Inference Protocol (KServe v2), and some of Triton's extensions to it."""
+"""The gRPC form of the Open Inference Protocol."""

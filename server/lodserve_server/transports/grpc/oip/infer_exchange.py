@@ -1,6 +1,5 @@
 """Decodes a ModelInferRequest and encodes its ModelInferResponse."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -8,9 +7,10 @@ from lodserve_kernels.limits import Limits
 from lodserve_kernels.plan import Output
 from lodserve_proto import codec, payload, wire
 from lodserve_proto.attributes import Attribute
-from lodserve_proto.dtypes import TEXT, Array
+from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, LodserveError
 from lodserve_proto.oip.oip_pb2 import (
+    InferParameter,
     InferTensorContents,
     ModelInferRequest,
     ModelInferResponse,
@@ -18,19 +18,16 @@ from lodserve_proto.oip.oip_pb2 import (
 )
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.calls.catalog import Catalog
-from lodserve_server.calls.regions import RegionAccess, Span
+from lodserve_server.calls.regions import RegionAccess
 from lodserve_server.calls.reply import Layout, Reply
 from lodserve_server.context import Session
-from lodserve_server.transports import oip_conventions as conventions
-from lodserve_server.transports.grpc.oip.shared_memory import REGION, span_of
-from lodserve_server.transports.grpc.screening import (
-    PackedItemCounter,
-    field_mask,
-    peek,
-    screen,
-    screen_reply,
-)
-from lodserve_server.transports.oip_conventions import DATATYPES, Part, level_name, part_named
+from lodserve_server.transports.counting import PackedItemCounter
+from lodserve_server.transports.grpc.screening import field_mask, peek, screen
+from lodserve_server.transports.oip import conventions
+from lodserve_server.transports.oip.conventions import DATATYPES, Parameters, Part
+from lodserve_server.transports.oip.inputs import Input, decode_inputs, from_base64
+from lodserve_server.transports.oip.outputs import FlatOutput, RequestedOutputs
+from lodserve_server.transports.oip.shared_memory import REGION
 
 _MODEL_NAME = field_mask(ModelInferRequest, "model_name")
 _ID = field_mask(ModelInferRequest, "id")
@@ -46,10 +43,8 @@ _CONTENTS_FIELDS = {
     "FP64": "fp64_contents",
     "BYTES": "bytes_contents",
 }
-_UNSUPPORTED_PARAMETERS = ("classification",)
 
 _Entry = TypeVar("_Entry")
-_Input: TypeAlias = ModelInferRequest.InferInputTensor
 _Piece: TypeAlias = bytes | tuple[str, Output]
 
 
@@ -75,7 +70,7 @@ class InferExchange:
 
     def session(self) -> Session | None:
         screen(ModelInferRequest, self.message, self._limits)
-        return conventions.session_of(_parse_in_place(self.message)[0].parameters)
+        return conventions.session_of(_plain(_parse_in_place(self.message)[0].parameters))
 
     def decode(self) -> tuple[Tensors, dict[str, Attribute], Sequence[str]]:
         screen(ModelInferRequest, self.message, self._limits)
@@ -84,52 +79,21 @@ class InferExchange:
         self._model_name, self._id = request.model_name, request.id
         self._raw_names = [t.name for t in request.inputs if REGION not in t.parameters]
         conventions.check_version(request.model_version)
-        signature = self._catalog.find(request.model_name).signature
-        parts = conventions.input_parts((tensor.name for tensor in request.inputs), signature)
-        raw = self._raw_entries(entries)
-        counter = PackedItemCounter(self._limits)
-        arrays: dict[str, tuple[Part, Array]] = {}
-        for tensor, (name, part) in zip(request.inputs, parts.items(), strict=True):
-            try:
-                arrays[name] = (part, self._decode_input(tensor, part, raw.get(name), counter))
-            except InvalidArgumentError as error:
-                raise error.within(name) from None
-
-        self._wanted: dict[str, Part] = {}
-        self._spans: dict[str, Span] = {}
-        for output in request.outputs:
-            self._wanted[output.name] = part_named(output.name, signature.outputs, "output")
-            try:
-                _refuse_unsupported(output.parameters)
-                if span := span_of(output.parameters):
-                    self._shared.check(span)
-                    self._spans[output.name] = span
-            except InvalidArgumentError as error:
-                raise error.within(output.name) from None
-        return (
-            conventions.join_inputs(arrays),
-            conventions.attributes_of(request.parameters, signature),
-            [part.slot.name for part in self._wanted.values()],
-        )
+        target = self._catalog.find(request.model_name)
+        raw, counter = self._raw_entries(entries), PackedItemCounter(self._limits)
+        given = [_input(tensor, raw.get(tensor.name), counter) for tensor in request.inputs]
+        inputs = decode_inputs(given, target.signature, counter, self._shared)
+        requested = [(output.name, _plain(output.parameters)) for output in request.outputs]
+        self._outputs = RequestedOutputs(requested, target, self._limits, self._shared)
+        attrs = conventions.attributes_of(_plain(request.parameters), target.signature)
+        return inputs, attrs, self._outputs.slots()
 
     def reserve(self, outputs: Mapping[str, Output]) -> Mapping[str, Array]:
-        screen_reply(outputs, self._limits)
-        if self._spans:
-            return {}
-        return self._lay_out(outputs, {})
+        flat = self._outputs.planned(outputs)
+        return {} if flat is None else self._lay_out(flat)
 
     def encode(self, outputs: Mapping[str, Tensor]) -> None:
-        specs = {name: Output.of(tensor) for name, tensor in outputs.items()}
-        screen_reply(specs, self._limits)
-        texts = {n: payload.pack_text(outputs[n].data) for n in specs if specs[n].dtype in TEXT}
-        for name in self._spans.keys() & outputs.keys():
-            data = outputs[name].data
-            self._write(name, texts[name] if name in texts else data.ravel().view("u1").data)
-        for name, tensor in outputs.items():
-            for depth, level in enumerate(tensor.lod):
-                if level_name(name, depth) in self._spans:
-                    self._write(level_name(name, depth), level.tobytes())
-        for name, gap in self._lay_out(specs, texts).items():
+        for name, gap in self._lay_out(self._outputs.computed(outputs)).items():
             gap[...] = outputs[name].data
 
     def raw_inputs(self) -> Mapping[str, slice]:
@@ -150,45 +114,12 @@ class InferExchange:
             )
         return dict(zip(names, entries, strict=False))
 
-    def _decode_input(
-        self, tensor: _Input, part: Part, raw: bytes | memoryview | None, counter: PackedItemCounter
-    ) -> Array:
-        _refuse_unsupported(tensor.parameters)
-        dtype = conventions.dtype_of(tensor.datatype, part.slot)
-        shape = payload.checked_shape(tensor.shape)
-        if part.level is not None:
-            counter.add_offsets(math.prod(shape))
-        if span := span_of(tensor.parameters):
-            if tensor.contents.ListFields():
-                raise InvalidArgumentError(f"both {REGION} and contents are set; use one")
-            raw = self._shared.read(span)
-        if raw is None:
-            return _from_contents(tensor.contents, dtype, shape)
-        if tensor.contents.ListFields():
-            raise InvalidArgumentError("both raw_input_contents and contents are set; use one")
-        return payload.from_raw(raw, dtype, shape, counter.add_strings)
-
-    def _write(self, name: str, data: bytes | memoryview) -> None:
-        try:
-            self._shared.write(self._spans[name], data)
-        except InvalidArgumentError as error:
-            raise error.within(name) from None
-
-    def _lay_out(
-        self, outputs: Mapping[str, Output], texts: Mapping[str, bytes]
-    ) -> dict[str, Array]:
+    def _lay_out(self, outputs: Sequence[FlatOutput]) -> dict[str, Array]:
         response = self._response()
-        placed = []
-        for name, output in outputs.items():
-            placed += self._place_output(response, name, output, texts.get(name))
-            for depth, level in enumerate(output.lod):
-                spec = Output(level.shape, "int64")
-                placed += self._place_output(
-                    response, level_name(name, depth), spec, level.tobytes()
-                )
-        for name, part in self._wanted.items():
-            if part.level is not None and part.level >= len(outputs[part.slot.name].lod):
-                raise InvalidArgumentError(f"this call does not give the output {name}")
+        for name, _, spec, _ in outputs:
+            response.outputs.add(name=name, datatype=DATATYPES[spec.dtype], shape=spec.shape)
+        # An output in shared memory needs an empty entry, as clients find entries by index.
+        placed = [b"" if each.name in self._outputs.spans else each.raw() for each in outputs]
 
         header = response.SerializeToString()
         pieces: list[_Piece] = [header]
@@ -201,19 +132,6 @@ class InferExchange:
             end += len(prefix) + size
         self.reply = Reply(Layout([self._envelope(end), *pieces], self._limits.max_message_size))
         return self.reply.gaps()
-
-    def _place_output(
-        self, response: ModelInferResponse, name: str, output: Output, data: bytes | None
-    ) -> list[_Piece]:
-        """Adds a tensor to the response, and returns its entry of raw_output_contents.
-
-        The entry is `data` if that is given, and otherwise a gap for the output.
-        """
-        response.outputs.add(name=name, datatype=DATATYPES[output.dtype], shape=output.shape)
-        if name in self._spans:
-            # An output in shared memory needs an empty entry, as clients find entries by index.
-            return [b""]
-        return [(name, output) if data is None else data]
 
     def _response(self) -> ModelInferResponse:
         response = ModelInferResponse(
@@ -264,6 +182,41 @@ def _parse_in_place(message: bytes) -> tuple[ModelInferRequest, Sequence[bytes |
     return request, [memoryview(message)[span] for span in spans] or request.raw_input_contents[:]
 
 
+def _plain(parameters: Mapping[str, InferParameter]) -> Parameters:
+    values = {}
+    for name in parameters:
+        field = parameters[name].WhichOneof("parameter_choice")
+        values[name] = getattr(parameters[name], field) if field else None
+    return values
+
+
+def _input(
+    tensor: ModelInferRequest.InferInputTensor,
+    entry: bytes | memoryview | None,
+    counter: PackedItemCounter,
+) -> Input:
+    parameters = _plain(tensor.parameters)
+
+    def read(part: Part, dtype: str, shape: tuple[int, ...], shared: memoryview | None) -> Array:
+        raw = entry if shared is None else shared
+        if raw is None:
+            array = _from_contents(tensor.contents, dtype, shape)
+        elif tensor.contents.ListFields():
+            other = "raw_input_contents" if shared is None else REGION
+            raise InvalidArgumentError(f"both {other} and contents are set; use one")
+        else:
+            array = payload.from_raw(raw, dtype, shape, counter.add_strings)
+        if (
+            dtype == "bytes"
+            and conventions.takes_images(part.slot)
+            and conventions.is_base64(parameters)
+        ):
+            return payload.from_values(from_base64(array.ravel().tolist()), dtype, shape)
+        return array
+
+    return Input(tensor.name, tensor.datatype, tensor.shape, parameters, read)
+
+
 def _from_contents(contents: InferTensorContents, dtype: str, shape: tuple[int, ...]) -> Array:
     datatype = DATATYPES[dtype]
     field = _CONTENTS_FIELDS.get(datatype)
@@ -276,10 +229,3 @@ def _from_contents(contents: InferTensorContents, dtype: str, shape: tuple[int, 
     if dtype == "string":
         values = [payload.decoded_text(item, index) for index, item in enumerate(values)]
     return payload.from_values(values, dtype, shape)
-
-
-def _refuse_unsupported(parameters: Mapping[str, object]) -> None:
-    """Refuses the tensor parameters that would change the answer. All others are only hints."""
-    for name in _UNSUPPORTED_PARAMETERS:
-        if name in parameters:
-            raise InvalidArgumentError(f"the tensor parameter {name} is not supported")

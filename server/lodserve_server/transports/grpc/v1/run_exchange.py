@@ -13,12 +13,11 @@ from lodserve_proto.v1.inference_pb2 import RunRequest, RunResponse
 from lodserve_proto.v1.tensor_pb2 import RegionSpan
 from lodserve_server.calls.regions import RegionAccess, Span
 from lodserve_server.calls.reply import Layout, Reply
+from lodserve_server.transports.counting import PackedItemCounter, screen_reply
 from lodserve_server.transports.grpc.screening import (
-    PackedItemCounter,
     field_mask,
     peek,
     screen,
-    screen_reply,
 )
 
 _TARGET = field_mask(RunRequest, "target")

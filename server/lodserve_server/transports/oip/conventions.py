@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from lodserve_kernels.signature import Signature, Slot
 from lodserve_proto.attributes import Attribute, as_attributes, parse_attribute
 from lodserve_proto.dtypes import FLOATS, INTEGERS, Array
 from lodserve_proto.errors import InvalidArgumentError, NotFoundError
 from lodserve_proto.lod import checked_lod
-from lodserve_proto.oip.oip_pb2 import InferParameter
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
 from lodserve_proto.wording import plain, shown, unknown_name
 from lodserve_server.context import Session
@@ -31,6 +30,8 @@ _LEVEL = re.compile(rf"(.+)\.lod\.{_NUMBER}")
 _RESERVED = re.compile(
     "sequence_(id|start|end)|priority|timeout|headers|binary_data_output|triton_.*|content_type"
 )
+
+Parameters: TypeAlias = Mapping[str, object]  # A parameter without a value is None.
 
 _Value = TypeVar("_Value")
 
@@ -86,6 +87,15 @@ def dtype_of(datatype: str, slot: Slot) -> str:
     return "string" if is_text else dtype
 
 
+def takes_images(slot: Slot) -> bool:
+    return slot.dtypes == ("bytes", "uint8")
+
+
+def is_base64(parameters: Parameters) -> bool:
+    """Whether a tensor has MLServer's mark for base64."""
+    return parameters.get("content_type") == "base64"
+
+
 def join_inputs(arrays: Mapping[str, tuple[Part, Array]]) -> Tensors:
     """Builds the inputs from flat arrays: attaches LoD levels and collects the items of lists."""
     levels: dict[str, dict[int, Array]] = {}
@@ -112,33 +122,28 @@ def join_inputs(arrays: Mapping[str, tuple[Part, Array]]) -> Tensors:
     return inputs
 
 
-def attributes_of(
-    parameters: Mapping[str, InferParameter], signature: Signature
-) -> dict[str, Attribute]:
-    attrs = {}
-    for name in parameters:
+def attributes_of(parameters: Parameters, signature: Signature) -> dict[str, Attribute]:
+    attrs: dict[str, object] = {}
+    for name, value in parameters.items():
         attr = signature.attrs.get(name)
         if attr is None:
             if _RESERVED.fullmatch(name):
                 continue
             raise InvalidArgumentError(unknown_name("attribute", name, signature.attrs))
-        field = parameters[name].WhichOneof("parameter_choice")
-        if field is None:
+        if value is None:
             raise InvalidArgumentError(f"attribute {plain(name)}: none of its value fields is set")
-        value = getattr(parameters[name], field)
         if isinstance(value, str):
             attrs[name] = parse_attribute(name, attr.type_name, value)
         else:
-            attrs[name] = [value] if attr.is_list else value
+            attrs[name] = [value] if attr.is_list and not isinstance(value, list) else value
     return as_attributes(attrs)
 
 
-def session_of(parameters: Mapping[str, InferParameter]) -> Session | None:
+def session_of(parameters: Parameters) -> Session | None:
     """Reads Triton's parameters of a sequence. An id of 0 or "" stands for none."""
 
     def value_of(name: str, *kinds: type, rule: str) -> object:
-        field = parameters[name].WhichOneof("parameter_choice") if name in parameters else None
-        value = getattr(parameters[name], field) if field else None
+        value = parameters.get(name)
         if value is not None and type(value) not in kinds:
             raise InvalidArgumentError(f"{name} = {shown(value)}, but must be {rule}")
         return value

@@ -8,7 +8,7 @@ from lodserve_kernels.signature import ANY_DEPTH, Attr, Slot
 from lodserve_proto.oip import oip_pb2 as pb
 from lodserve_server.calls.catalog import Target
 from lodserve_server.calls.stats import Histogram, TargetStats
-from lodserve_server.transports.oip_conventions import DATATYPES, VERSION, level_name
+from lodserve_server.transports.oip.conventions import DATATYPES, VERSION, level_name
 
 
 class _TensorSpec(NamedTuple):
@@ -40,6 +40,11 @@ def metadata(target: Target) -> pb.ModelMetadataResponse:
 
 def config(target: Target) -> pb.ModelConfig:
     signature = target.signature
+    parameters = {name: _default(attr) for name, attr in signature.attrs.items()}
+    if {"task", "names"} <= target.model_metadata.keys():
+        # Ultralytics' Triton backend reads its export's metadata here, as a Python literal.
+        text = repr(dict(target.model_metadata))
+        parameters.setdefault("metadata", pb.ModelConfig.Parameter(string_value=text))
     return pb.ModelConfig(
         name=signature.name,
         platform=f"lodserve_{target.kind}",
@@ -49,7 +54,7 @@ def config(target: Target) -> pb.ModelConfig:
             for each in _tensor_specs(signature.inputs, are_inputs=True)
         ],
         output=[each.as_config() for each in _tensor_specs(signature.outputs, are_inputs=False)],
-        parameters={name: _default(attr) for name, attr in signature.attrs.items()},
+        parameters=parameters,
     )
 
 
