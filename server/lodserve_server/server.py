@@ -11,6 +11,8 @@ from contextlib import (
     closing,
 )
 
+from prometheus_client.registry import Collector
+
 from lodserve_kernels import isa
 from lodserve_kernels.pool import Pool
 from lodserve_server.about import version
@@ -43,7 +45,7 @@ from lodserve_server.overload.working_memory import WorkingMemory
 from lodserve_server.runtimes.extras import import_extra
 from lodserve_server.settings import MIB, Settings
 from lodserve_server.transports.grpc.internals import hang_up
-from lodserve_server.transports.grpc.server import GrpcServer, serving_grpc
+from lodserve_server.transports.grpc.server import serving_grpc
 
 log = logging.getLogger(__name__)
 
@@ -54,19 +56,23 @@ _SMALL_MEMORY = 1024 * MIB
 async def serving(settings: Settings, stopping: asyncio.Event) -> AsyncIterator[None]:
     """Starts the server. Set `stopping` before leaving, which lets accepted calls finish."""
     async with AsyncExitStack() as stack:
+        if settings.http_port is not None:
+            import_extra("aiohttp", "http")  # Before the pipelines take their time to load.
         access = stack.enter_context(load_access(settings))
         backend = await _start_backend(settings, stopping, stack)
         grpc_server = await stack.enter_async_context(serving_grpc(backend, access))
+        counters: list[Collector] = [RpcCollector(grpc_server.counts)]
         http_url = None
         if settings.http_port is not None:
-            import_extra("aiohttp", "http")
+            from lodserve_server.metrics.routes import RouteCollector
             from lodserve_server.transports.http.server import serving_http
 
             http = serving_http(backend, access, settings.http_port)
-            http_url = await stack.enter_async_context(http)
+            http_url, http_counts = await stack.enter_async_context(http)
+            counters.append(RouteCollector(http_counts))
         metrics_url = None
         if not settings.no_metrics:
-            metrics_url = stack.enter_context(_metrics(backend, grpc_server, access))
+            metrics_url = stack.enter_context(_metrics(backend, counters, access))
 
         cores, pool = backend.cores, backend.cores.pool
         gc.freeze()  # Full collections would otherwise walk every imported module, mid-call.
@@ -117,17 +123,17 @@ async def _start_backend(
 
 
 def _metrics(
-    backend: Backend, grpc_server: GrpcServer, access: Access
+    backend: Backend, counters: list[Collector], access: Access
 ) -> AbstractContextManager[str]:
     settings, certificates = backend.settings, access.certificates
     collectors = [
         ServerCollector(backend),
         LoadCollector(backend),
         PipelineCollector(backend.pipelines, backend.stats),
-        RpcCollector(grpc_server.counts),
+        *counters,
         BoardCollector(backend.cores.pool.workers),
     ]
-    https = certificates.for_https if certificates and settings.metrics_tls else None
+    https = certificates.for_metrics if certificates and settings.metrics_tls else None
     host = settings.metrics_host or settings.host
     return export_metrics(host, settings.metrics_port, collectors, https)
 

@@ -10,7 +10,18 @@ from lodserve_kernels.limits import UNLIMITED, Limits
 MIB = 1 << 20
 
 Kind = Literal[
-    "flag", "choice", "host", "port", "path", "file", "dir", "cores", "count", "size", "seconds"
+    "flag",
+    "choice",
+    "host",
+    "port",
+    "path",
+    "file",
+    "dir",
+    "cores",
+    "origins",
+    "count",
+    "size",
+    "seconds",
 ]
 
 
@@ -40,6 +51,9 @@ class Settings:
     )
     http_port: int | None = _setting(
         None, "A port for HTTP and the console; 0 picks a free one.", "port"
+    )
+    allowed_origins: str | None = _setting(
+        None, "Other origins whose web pages may use HTTP, with commas between; or *.", "origins"
     )
     metrics_host: str | None = _setting(None, "The address for metrics, if not --host.", "host")
     metrics_port: int = _setting(8002, "The port of /metrics; 0 picks a free one.", "port")
@@ -108,6 +122,7 @@ class Settings:
     )
     max_queue: int = _setting(256, "How many calls may wait for a worker.", "count")
     max_streams: int = _setting(256, "How many streams may be open.", "count")
+    max_connections: int = _setting(512, "How many HTTP connections may be open.", "count", least=2)
     max_in_flight_size: int | None = _setting(
         None,
         "The most bytes in all requests and replies together.",
@@ -122,7 +137,7 @@ class Settings:
         positive=True,
     )
     idle_timeout: float = _setting(
-        600.0, "How long a stream may go without a frame; 0 for ever.", "seconds"
+        600.0, "How long a stream or an HTTP connection may be idle; 0 for ever.", "seconds"
     )
     max_sessions: int = _setting(256, "How many sessions may have a state.", "count", least=1)
     max_state_size: int = _setting(

@@ -11,10 +11,11 @@ from lodserve_server.access.rotation import Rotating
 
 
 class _TlsConfigs(NamedTuple):
-    """The same certificate and key, in the form that each of the two servers needs."""
+    """The same certificate and key, in the form that each of the servers needs."""
 
     for_grpc: grpc.ServerCertificateConfiguration
-    for_https: ssl.SSLContext
+    for_http: ssl.SSLContext
+    for_metrics: ssl.SSLContext
 
 
 class Certificates(Rotating[_TlsConfigs]):
@@ -25,8 +26,11 @@ class Certificates(Rotating[_TlsConfigs]):
         files = [certificate, key, *([client_ca] if client_ca else [])]
         super().__init__("certificates", files, lambda: _load(certificate, key, client_ca))
 
-    def for_https(self) -> ssl.SSLContext:
-        return self.value.for_https
+    def for_http(self) -> ssl.SSLContext:
+        return self.value.for_http
+
+    def for_metrics(self) -> ssl.SSLContext:
+        return self.value.for_metrics
 
     def for_grpc(self) -> grpc.ServerCredentials:
         given = self.value.for_grpc
@@ -44,10 +48,14 @@ class Certificates(Rotating[_TlsConfigs]):
 
 
 def _load(certificate: Path, key: Path, client_ca: Path | None) -> _TlsConfigs:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    http, metrics = (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) for _ in range(2))
     chain = read_certificates("--tls-cert", certificate)
-    private_key = load_key(context, "--tls-key", key, certificate)
+    private_key = load_key(metrics, "--tls-key", key, certificate)
+    load_key(http, "--tls-key", key, certificate)
     roots = read_certificates("--tls-client-ca", client_ca) if client_ca else None
+    if roots:
+        http.verify_mode = ssl.CERT_REQUIRED
+        http.load_verify_locations(cadata=roots.decode("ascii", "ignore"))
     return _TlsConfigs(
-        grpc.ssl_server_certificate_configuration([(private_key, chain)], roots), context
+        grpc.ssl_server_certificate_configuration([(private_key, chain)], roots), http, metrics
     )

@@ -53,7 +53,7 @@ def summary(settings: Settings) -> str:
 
 def exposure(settings: Settings) -> str | None:
     """Returns a warning about the most serious exposure to the network, if there is one."""
-    if not settings.tls_cert and _is_beyond_loopback(settings.host):
+    if not settings.tls_cert and is_beyond_loopback(settings.host):
         if settings.token_file:
             return (
                 f"listening on {settings.host} without TLS: tokens cross the network in clear "
@@ -64,12 +64,12 @@ def exposure(settings: Settings) -> str | None:
             "the server and read its traffic; set --tls-cert, --tls-key and --token-file"
         )
     host = settings.metrics_host or settings.host
-    if not (settings.no_metrics or settings.metrics_tls) and _is_beyond_loopback(host):
+    if not (settings.no_metrics or settings.metrics_tls) and is_beyond_loopback(host):
         return f"serving /metrics, without TLS, on {host}; set --metrics-tls or --metrics-host"
     return None
 
 
-def _is_beyond_loopback(host: str) -> bool:
+def is_beyond_loopback(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host, None)
     except (OSError, UnicodeError):

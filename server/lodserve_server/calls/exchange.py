@@ -49,3 +49,16 @@ class Exchange(Protocol):
         """Where each input's raw data lies in `message`. With none, the call is never repeated."""
 
     def seal(self, timings: Timings) -> bytes: ...
+
+
+class Conversion(Protocol):
+    """A unary call's work on a text format, which takes too long to do without yielding.
+
+    The call's ticket holds the message meanwhile, and the time is not the client's.
+    """
+
+    async def parse(self, message: bytes) -> None:
+        """Called before the exchange is asked for."""
+
+    async def render(self, sealed: bytes) -> bytes:
+        """Turns what `seal` returned into the reply."""

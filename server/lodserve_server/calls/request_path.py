@@ -14,7 +14,7 @@ from lodserve_proto import errors
 from lodserve_proto.codec import Timings
 from lodserve_server.calls.call_log import log, log_failure, log_success
 from lodserve_server.calls.catalog import Catalog, Target
-from lodserve_server.calls.exchange import Exchange
+from lodserve_server.calls.exchange import Conversion, Exchange
 from lodserve_server.calls.pipeline_tasks import StatefulTask
 from lodserve_server.calls.preparation import Preparation
 from lodserve_server.calls.repeats import Repeats
@@ -68,7 +68,12 @@ class RequestPath:
         self._repeats = Repeats(catalog)
         self._logs_successes = log.isEnabledFor(logging.DEBUG)
 
-    async def answer(self, exchange_for: Callable[[bytes, str], Exchange], link: Link) -> bytes:
+    async def answer(
+        self,
+        exchange_for: Callable[[bytes, str], Exchange],
+        link: Link,
+        conversion: Conversion | None = None,
+    ) -> bytes:
         """Returns the reply to a unary call. `exchange_for` gets the message and the peer."""
         call, unknown = link.call, self._stats.unknown
         try:
@@ -84,13 +89,19 @@ class RequestPath:
             except BaseException:
                 unknown.requests[(link.interruption or abandonment(call)).code] += 1
                 raise
+            if conversion:
+                await self._parse(conversion, message, ticket)
             request = self.start(exchange_for(message, link.peer), ticket)
             try:
                 await request.task.done
             except asyncio.CancelledError:
                 self.abandon(request, abandonment(call))
                 raise
-            return ticket.reply_with(self.finish(request))
+            reply = self.finish(request)
+            if conversion:
+                ticket.hold(len(message) + len(reply))
+                reply = await conversion.render(reply)
+            return ticket.reply_with(reply)
 
     def start(self, exchange: Exchange, ticket: Ticket) -> Request:
         """Admits, decodes and checks a request, and gives its work to the scheduler."""
@@ -173,6 +184,16 @@ class RequestPath:
             stats = self._stats.unknown
         stats.dropped_frames += frames
 
+    async def _parse(self, conversion: Conversion, message: bytes, ticket: Ticket) -> None:
+        try:
+            ticket.reserve(len(message))
+            await conversion.parse(message)
+        except Exception as cause:
+            raise self._record_failure(cause, self._stats.unknown, ticket.call) from None
+        except asyncio.CancelledError:
+            self._stats.unknown.requests[abandonment(ticket.call).code] += 1
+            raise
+
     def _take_turn(self, target: Target, exchange: Exchange, call: CallContext) -> Turn | None:
         session = exchange.session() or call.session
         turn = self.sessions.take_turn(target.signature.name, target.version, call, session)
@@ -193,7 +214,7 @@ class RequestPath:
     ) -> errors.LodserveError:
         if exchange:
             _adopt_id(call, exchange)
-        error = _public_error(cause, call.id)
+        error = public_error(cause, call.id)
         stats.requests[error.code] += 1
         log_failure(call, stats.name, error, cause)
         return error if stats is self._stats.unknown else error.within(stats.name)
@@ -211,7 +232,7 @@ def _adopt_id(call: CallContext, exchange: Exchange) -> None:
         call.rename(exchange.request_id())
 
 
-def _public_error(cause: Exception, call_id: str) -> errors.LodserveError:
+def public_error(cause: Exception, call_id: str) -> errors.LodserveError:
     """What the caller may know: never a traceback or a path."""
     if isinstance(cause, errors.InternalError):
         return errors.InternalError(f"{cause} (request id {call_id})")

@@ -117,7 +117,7 @@ class Sessions:
             and held[state.caller] >= held[caller]
         }
         if not idle:
-            whose = "this connection has its share of" if has_its_share else "it has no more"
+            whose = "this caller has its share of" if has_its_share else "it has no more"
             raise OverloadedError(f"the server is busy: {whose} sessions (--max-sessions {most})")
         del self._named[min(idle, key=idle.__getitem__)]
         self.ended["evicted"] += 1

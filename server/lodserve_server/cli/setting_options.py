@@ -42,7 +42,7 @@ def _type(declared: Declaration) -> Any:
             return Path
         case "dir":
             return click.Path(path_type=Path)
-        case "cores":
+        case "cores" | "origins":
             return str
         case "count":
             return click.IntRange(declared.least, declared.most)

@@ -58,6 +58,10 @@ class SlowClientMonitor:
         self.awaiting_frame.pop(client, None)
         self.sending.pop(client, None)
 
+    def record(self, peer: str, reason: str) -> None:
+        self.dropped[reason] += 1
+        log.warning("dropped a client", extra=fields(peer=peer, reason=reason))
+
     def check(self, pressure: Pressure, *, crowded: bool) -> None:
         if pressure >= Pressure.SEVERE:
             self._cut_off_uploads(pressure)
@@ -67,7 +71,7 @@ class SlowClientMonitor:
             self._drop(slow, "slow_request", errors.DeadlineExceededError(message))
         if stalled := _waiting_longer(self.sending, patience):
             for client in stalled:
-                self._record(client, "unread_reply")
+                self.record(client.link.peer, "unread_reply")
                 # We cannot close a Unix connection, so mark the call to count it only once.
                 self.sending[client] = math.inf
             self._hang_up([client.link.peer for client in stalled])
@@ -91,7 +95,7 @@ class SlowClientMonitor:
     def _drop(self, clients: Iterable[Client], reason: str, error: errors.LodserveError) -> None:
         for client in clients:
             if client not in self._interrupting:
-                self._record(client, reason)
+                self.record(client.link.peer, reason)
                 self._interrupting[client] = asyncio.create_task(self._interrupt(client, error))
 
     async def _interrupt(self, client: Client, error: errors.LodserveError) -> None:
@@ -101,10 +105,6 @@ class SlowClientMonitor:
                 await client.link.interrupt(error)
         finally:
             del self._interrupting[client]
-
-    def _record(self, client: Client, reason: str) -> None:
-        self.dropped[reason] += 1
-        log.warning("dropped a client", extra=fields(peer=client.link.peer, reason=reason))
 
 
 def _waiting_longer(waiting: Mapping[Client, float], seconds: float) -> list[Client]:

@@ -1,12 +1,15 @@
 """An HTTP request as a link of the gate."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp.web import BaseRequest
 
-from lodserve_proto.errors import LodserveError
+from lodserve_proto.errors import DeadlineExceededError, InvalidArgumentError, LodserveError
 from lodserve_server.context import CallContext
+from lodserve_server.transports.http.bodies import read_body
+from lodserve_server.transports.http.connection import Connection
 
 
 class HttpLink:
@@ -15,38 +18,88 @@ class HttpLink:
     `params` has the parts of the path that the route's template names.
     """
 
-    def __init__(self, request: BaseRequest, params: Mapping[str, str]) -> None:
+    __slots__ = (
+        "_after_reply",
+        "_task",
+        "_timer",
+        "body_limit",
+        "call",
+        "interruption",
+        "params",
+        "peer",
+        "request",
+    )
+
+    def __init__(
+        self,
+        request: BaseRequest,
+        connection: Connection,
+        params: Mapping[str, str],
+        max_message_size: int,
+    ) -> None:
         self.request = request
         self.params = params
+        self.peer = connection.peer
+        self.body_limit = max_message_size, "--max-message-size"
         self.interruption: LodserveError | None = None
-        self.peer = f"ipv4:{request.remote}:0"
-        self.call = CallContext(self.peer, None, self.metadata)
-        self.on_body: Callable[[bytes], Awaitable[None]] | None = None
         self._after_reply: Callable[[object], None] | None = None
         self._task = asyncio.current_task()
+        self._timer: asyncio.TimerHandle | None = None
+        headers = request.headers
+        timeout = _seconds(headers["Lodserve-Timeout"]) if "Lodserve-Timeout" in headers else None
+        # curl opens a connection for each call and a browser opens six, so a caller is a program
+        # on a machine, however many connections it has.
+        caller = f"{connection.address} {headers.get('User-Agent', '')}"
+        self.call = CallContext(
+            caller, timeout, lambda: metadata(headers), 0, connection.certificate
+        )
+        if timeout is not None:
+            self._timer = asyncio.get_running_loop().call_later(timeout, self._expire)
 
-    def metadata(self) -> list[tuple[str, str]]:
-        return [(name.lower(), value) for name, value in self.request.headers.items()]
-
-    async def read(self) -> bytes:
-        body = await self.request.content.read()
-        if self.on_body:
-            await self.on_body(body)
-        return body
+    def read(self) -> Awaitable[bytes]:
+        return read_body(self.request, *self.body_limit)
 
     async def write(self, message: bytes) -> None:
         raise NotImplementedError("HTTP carries no streams")
 
     async def interrupt(self, error: LodserveError) -> None:
-        self.interruption = error
-        if self._task:
+        self.cancel(error)
+
+    def cancel(self, error: LodserveError) -> None:
+        """Cancels the route, unless it has answered. The client then gets `error`."""
+        if self._task and not self.interruption:
+            self.interruption = error
             self._task.cancel()
 
     def after_reply(self, callback: Callable[[object], None]) -> None:
         self._after_reply = callback
 
-    def close(self) -> None:
-        """Called once the reply has left, or never will."""
-        callback, self._after_reply, self.on_body = self._after_reply, None, None
+    def note_answered(self) -> None:
+        self._task = None
+        if self._timer:
+            self._timer.cancel()
+
+    def note_sent(self) -> None:
+        """The reply has left, or never will."""
+        callback, self._after_reply = self._after_reply, None
         if callback:
             callback(None)
+
+    def _expire(self) -> None:
+        self.cancel(DeadlineExceededError("the deadline passed (Lodserve-Timeout)"))
+
+
+def metadata(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    """The headers in gRPC's form, with names in lower case."""
+    return [(name.lower(), value) for name, value in headers.items()]
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text)) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise InvalidArgumentError(
+        f"Lodserve-Timeout must be a positive number of seconds, not {text[:40]!r}"
+    )

@@ -14,6 +14,8 @@ from lodserve_server.overload.gate import Gate
 from lodserve_server.transports.http.link import HttpLink
 from lodserve_server.transports.http.responses import Response
 
+_QUERY_LIMIT = 1 << 20, "the limit of this route"
+
 
 class Route(NamedTuple):
     answer: Callable[[HttpLink], Awaitable[Response]]
@@ -29,23 +31,41 @@ class HttpExchange(Exchange, Protocol):
         """Makes the response from what `seal` returned. Long work here must yield to the loop."""
 
 
+ExchangeFactory: TypeAlias = Callable[[HttpLink, bytes], Awaitable[HttpExchange]]
+
+
+class _Conversion:
+    """Implements `Conversion` with a route's exchange."""
+
+    __slots__ = ("_exchange", "_exchange_for", "_link", "response")
+
+    def __init__(self, link: HttpLink, exchange_for: ExchangeFactory) -> None:
+        self._link = link
+        self._exchange_for = exchange_for
+
+    async def parse(self, message: bytes) -> None:
+        self._exchange = await self._exchange_for(self._link, message)
+
+    def exchange_of(self, message: bytes, peer: str) -> Exchange:
+        return self._exchange
+
+    async def render(self, sealed: bytes) -> bytes:
+        self.response = await self._exchange.respond(sealed)
+        return self.response.body
+
+
 def inference(
     path: RequestPath,
-    exchange_for: Callable[[HttpLink, bytes], Awaitable[HttpExchange]],
+    exchange_for: ExchangeFactory,
     *,
     error_fields: Mapping[str, object] = {},
 ) -> Route:
     """`exchange_for` gets the whole body, inflated. Long work there must yield to the loop."""
 
     async def answer(link: HttpLink) -> Response:
-        exchanges = []
-
-        async def parse(body: bytes) -> None:
-            exchanges.append(await exchange_for(link, body))
-
-        link.on_body = parse
-        sealed = await path.answer(lambda body, peer: exchanges[0], link)
-        return await exchanges.pop().respond(sealed)
+        conversion = _Conversion(link, exchange_for)
+        await path.answer(conversion.exchange_of, link, conversion)
+        return conversion.response
 
     return Route(answer, False, error_fields)
 
@@ -60,6 +80,7 @@ def query(
     """A route that answers at once, even on a busy or stopping server. Its body is small."""
 
     async def answer(link: HttpLink) -> Response:
+        link.body_limit = _QUERY_LIMIT
         with gate.enter_query(link) as ticket:
             response = method(link, await ticket.receive())
             ticket.reply_with(response.body)

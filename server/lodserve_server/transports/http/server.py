@@ -1,14 +1,17 @@
 """The HTTP server: its routes, its port, and how it stops."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
+from typing import NamedTuple
 
 from aiohttp import web
 
+from lodserve_proto.errors import UnavailableError
 from lodserve_server.access.policy import Access
 from lodserve_server.calls.backend import Backend
 from lodserve_server.transports.addresses import format_address
+from lodserve_server.transports.http.counts import HttpCounts
+from lodserve_server.transports.http.listener import Listener, bind
 from lodserve_server.transports.http.router import Router
 from lodserve_server.transports.http.routes import Routes
 
@@ -16,13 +19,26 @@ from lodserve_server.transports.http.routes import Routes
 _GROUPS: list[Callable[[Backend], Routes]] = []
 
 
+class HttpServer(NamedTuple):
+    url: str
+    counts: HttpCounts
+
+
 @asynccontextmanager
-async def serving_http(backend: Backend, access: Access, port: int) -> AsyncIterator[str]:
+async def serving_http(backend: Backend, access: Access, port: int) -> AsyncIterator[HttpServer]:
+    """The port stays open while the gate drains, so that probes and new calls get their 503."""
+    settings, counts = backend.settings, HttpCounts()
     routes = {key: route for group in _GROUPS for key, route in group(backend).items()}
-    handler = web.Server(Router(routes, access.tokens).handle, access_log=None)
-    host = backend.settings.host
-    server = await asyncio.get_running_loop().create_server(handler, host, port)
-    try:
-        yield f"http://{format_address(host, server.sockets[0].getsockname()[1])}"
-    finally:
-        server.close()
+    router = Router(routes, settings, access.tokens, backend.stopping, counts)
+    server = web.Server(router.handle, handler_cancellation=True)
+    tls = access.certificates.for_http if access.certificates else None
+    listener = Listener(server, settings, tls, backend.gate.clients, counts)
+    with ExitStack() as stack:
+        sockets = bind(settings.host, port, stack)
+        listener.start(sockets)
+        try:
+            address = format_address(settings.host, sockets[0].getsockname()[1])
+            yield HttpServer(f"{'https' if tls else 'http'}://{address}", counts)
+        finally:
+            router.cancel_all(UnavailableError("the server stopped before it answered (--grace)"))
+            await listener.stop()
