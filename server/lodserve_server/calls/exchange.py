@@ -1,7 +1,7 @@
 """What a transport gives the request path."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeAlias
 
 from lodserve_kernels.plan import Output
 from lodserve_proto.attributes import Attribute
@@ -10,6 +10,9 @@ from lodserve_proto.dtypes import Array
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.calls.reply import Reply
 from lodserve_server.context import Session
+
+# Counts so many more bytes against the call's ticket, or refuses the call.
+Claim: TypeAlias = Callable[[int], None]
 
 
 class Exchange(Protocol):
@@ -57,8 +60,8 @@ class Conversion(Protocol):
     The call's ticket holds the message meanwhile, and the time is not the client's.
     """
 
-    async def parse(self, message: bytes) -> None:
-        """Called before the exchange is asked for."""
+    async def parse(self, message: bytes, claim: Claim) -> None:
+        """Called before the exchange is asked for. `claim` serves `render` too."""
 
     async def render(self, sealed: bytes) -> bytes:
         """Turns what `seal` returned into the reply."""

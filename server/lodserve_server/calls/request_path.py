@@ -187,7 +187,7 @@ class RequestPath:
     async def _parse(self, conversion: Conversion, message: bytes, ticket: Ticket) -> None:
         try:
             ticket.reserve(len(message))
-            await conversion.parse(message)
+            await conversion.parse(message, ticket.claim)
         except Exception as cause:
             raise self._record_failure(cause, self._stats.unknown, ticket.call) from None
         except asyncio.CancelledError:

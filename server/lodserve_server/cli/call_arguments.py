@@ -16,7 +16,7 @@ from lodserve_proto.tensor import Tensor
 from lodserve_proto.v1.target_pb2 import SlotSpec, Target
 from lodserve_proto.wording import shown, unknown_name
 from lodserve_server.cli import tensor_files
-from lodserve_server.cli.json_tensors import from_json, nested_strings, parse_json
+from lodserve_server.json_tensors import from_json, nested_strings, parse_json
 
 _JSON_OPENERS = ("[", "{", '"')
 _TENSOR_FILE = re.compile(r"(?P<path>.+\.(?:npy|npz|json))(?::(?P<key>.+))?", re.IGNORECASE)

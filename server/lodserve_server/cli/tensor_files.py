@@ -18,7 +18,7 @@ from lodserve_proto.dtypes import Array, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.wording import shown, unknown_name
-from lodserve_server.cli.json_tensors import from_json, is_tensor_object, parse_json, to_json
+from lodserve_server.json_tensors import from_json, is_tensor_object, parse_json, to_json
 
 SUFFIXES = (".npz", ".json", ".npy")
 

@@ -15,9 +15,9 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.cli.call_arguments import attr_option, read_attrs
 from lodserve_server.cli.connection import access_options, address_option, connected, timeout_option
 from lodserve_server.cli.detections import for_images
-from lodserve_server.cli.json_tensors import to_json
 from lodserve_server.cli.terminal import print_json
 from lodserve_server.cli.watching.feed import Feed, Frame
+from lodserve_server.json_tensors import to_json
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

@@ -246,6 +246,10 @@ class Ticket:
             )
         gate.bytes, self._size = others + size, size
 
+    def claim(self, size: int) -> None:
+        """Holds `size` more bytes, if they fit."""
+        self.reserve(self._size + size)
+
     def add(self, size: int) -> None:
         """Holds `size` more bytes that are past refusing."""
         self._gate.bytes += size

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from aiohttp.web import BaseRequest
 
 from lodserve_proto.errors import DeadlineExceededError, InvalidArgumentError, LodserveError
+from lodserve_server.calls.exchange import Claim
 from lodserve_server.context import CallContext
 from lodserve_server.transports.http.bodies import read_body
 from lodserve_server.transports.http.connection import Connection
@@ -15,8 +16,11 @@ from lodserve_server.transports.http.connection import Connection
 class HttpLink:
     """Implements `Link`. Routes read `request`'s headers and query, `params` and `call`.
 
-    `params` has the parts of the path that the route's template names.
+    `params` has the parts of the path that the route's template names. An inference route counts
+    the memory of its parsing and writing with `claim`.
     """
+
+    claim: Claim
 
     __slots__ = (
         "_after_reply",
@@ -24,6 +28,7 @@ class HttpLink:
         "_timer",
         "body_limit",
         "call",
+        "claim",
         "interruption",
         "params",
         "peer",

@@ -8,7 +8,7 @@ reaches the route decoded, in `link.params`. A route for GET answers HEAD too.
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple, Protocol, TypeAlias
 
-from lodserve_server.calls.exchange import Exchange
+from lodserve_server.calls.exchange import Claim, Exchange
 from lodserve_server.calls.request_path import RequestPath
 from lodserve_server.overload.gate import Gate
 from lodserve_server.transports.http.link import HttpLink
@@ -43,7 +43,8 @@ class _Conversion:
         self._link = link
         self._exchange_for = exchange_for
 
-    async def parse(self, message: bytes) -> None:
+    async def parse(self, message: bytes, claim: Claim) -> None:
+        self._link.claim = claim
         self._exchange = await self._exchange_for(self._link, message)
 
     def exchange_of(self, message: bytes, peer: str) -> Exchange:

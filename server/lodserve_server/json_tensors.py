@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,12 @@ from lodserve_proto.tensor import Tensor
 from lodserve_proto.wording import shown, unknown_name
 
 _FIELDS = ("dtype", "shape", "lod", "data")
+# NumPy iterates over no more dimensions.
+MOST_DEPTH = 32
+_TYPES: dict[str, tuple[type, ...]] = {"O": (str,), "b": (bool,), "f": (int, float)}
 
 # These values are written as strings, because strict JSON readers refuse a bare NaN or Infinity.
-_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -31,7 +35,9 @@ def parse_json(text: str | bytes) -> Any:
         raise InvalidArgumentError(f"line {line} is not UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         raise InvalidArgumentError(f"not valid JSON: {error}; {_hint(error)}") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:
         raise InvalidArgumentError(f"not valid JSON: {error}") from None
 
 
@@ -53,12 +59,15 @@ def to_json(tensor: Tensor) -> dict[str, Any]:
 
 
 def from_json(value: Any) -> Tensor:
+    """An array may stand for any list of numbers in `value`."""
     fields = value if isinstance(value, dict) else {"data": value}
     for name in fields:
         if name not in _FIELDS:
             raise InvalidArgumentError(unknown_name("field", name, _FIELDS))
     if "data" not in fields:
         raise InvalidArgumentError("the field data is missing")
+    if not isinstance(fields.get("dtype", ""), str | None):
+        raise InvalidArgumentError(unknown_name("dtype", fields["dtype"], (*NUMERIC, *TEXT)))
     if not fields.keys() & {"shape", "lod"} and fields.get("dtype", "string") == "string":
         ragged = nested_strings(fields["data"])
         if ragged is not None and _is_ragged(ragged):
@@ -73,13 +82,29 @@ def nested_strings(items: Any) -> Tensor | None:
     """Flattens nested lists of strings, with a LoD level for each depth. Other input gives None."""
     if not isinstance(items, list):
         return None
-    lengths = []
-    while items and all(isinstance(item, list) for item in items):
+    lengths: list[list[int]] = []
+    while items and len(lengths) < MOST_DEPTH and all(isinstance(item, list) for item in items):
         lengths.append([len(item) for item in items])
         items = [inner for item in items for inner in item]
     if not all(isinstance(item, str) for item in items):
         return None
     return Tensor(np.array(items, object), [offsets_of(level) for level in lengths])
+
+
+def flattened(nested: Any) -> tuple[list[int], list[Any], set[type]]:
+    """The shape of nested lists as far as they are regular, the items there, and their types."""
+    shape: list[int] = []
+    items = [nested]
+    while (types := set(map(type, items))) == {list} and len(set(map(len, items))) == 1:
+        if len(shape) == MOST_DEPTH:
+            raise too_deep()
+        shape.append(len(items[0]))
+        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+    return shape, items, types
+
+
+def too_deep() -> InvalidArgumentError:
+    return InvalidArgumentError(f"the JSON is nested more than {MOST_DEPTH} deep")
 
 
 def _hint(error: json.JSONDecodeError) -> str:
@@ -107,12 +132,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _as_typed(nested: Any, dtype: Any) -> Array:
-    grid = np.array(nested, dtype=object)
-    items = grid.ravel().tolist()
-    types = set(map(type, items))
+    if dtype is not None and dtype not in (*NUMERIC, *TEXT):
+        raise InvalidArgumentError(unknown_name("dtype", dtype, (*NUMERIC, *TEXT)))
+    if isinstance(nested, np.ndarray):
+        return _converted(nested, dtype)
+    shape, items, types = flattened(nested)
     if list in types and str in types:
         raise InvalidArgumentError("strings and lists are mixed; nest every string equally deep")
-    if list in types:
+    if list in types or np.ndarray in types:
         raise InvalidArgumentError("the rows differ in length; give ragged data flat, with a LoD")
     if dtype is None:
         if not (types <= {int, float} or types in ({bool}, {str})):
@@ -121,17 +148,29 @@ def _as_typed(nested: Any, dtype: Any) -> Array:
                 f"holds {' and '.join(map(shown, found))}; "
                 "elements must be all numbers, all strings or all true and false"
             )
-        return as_array(nested)
-    if dtype not in (*NUMERIC, *TEXT):
-        raise InvalidArgumentError(unknown_name("dtype", dtype, (*NUMERIC, *TEXT)))
+        if types == {str}:
+            return _from_items(items, "string", "O").reshape(shape)
+        return as_array(items).reshape(shape)
     kind = "O" if dtype in TEXT else np.dtype(dtype).kind
-    if kind == "f":
-        items = [_NOT_FINITE.get(item, item) if type(item) is str else item for item in items]
-    allowed = {"O": (str,), "b": (bool,), "f": (int, float)}.get(kind, (int,))
-    for item in items:
-        if type(item) not in allowed:
-            raise InvalidArgumentError(f"holds {shown(item)}, which is not of dtype {dtype}")
-    return _from_items(items, dtype, kind).reshape(grid.shape)
+    if kind == "f" and str in types:
+        items = [NOT_FINITE.get(item, item) if type(item) is str else item for item in items]
+        types = set(map(type, items))
+    allowed = set(_TYPES.get(kind, (int,)))
+    if not types <= allowed:
+        raise _misfit(next(item for item in items if type(item) not in allowed), dtype)
+    return _from_items(items, dtype, kind).reshape(shape)
+
+
+def _converted(data: Array, dtype: str | None) -> Array:
+    if dtype is None:
+        return data
+    if dtype in TEXT:
+        raise _misfit(data.item(0), dtype)
+    return convert(data, dtype)
+
+
+def _misfit(item: object, dtype: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"holds {shown(item)}, which is not of dtype {dtype}")
 
 
 def _from_items(items: list[Any], dtype: str, kind: str) -> Array:
