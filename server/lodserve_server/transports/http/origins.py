@@ -32,7 +32,7 @@ class Origins:
         self._allowed = {_parse_origin(each) for each in given.replace(",", " ").split()}
         self._allows_all = "*" in self._allowed
         listed = (_name_in(origin.partition("://")[2]) for origin in self._allowed)
-        self._names = {"127.0.0.1", socket.gethostname().lower(), settings.host.lower(), *listed}
+        self._names = {socket.gethostname().lower(), settings.host.lower(), *listed}
         # A page under a rebound name has no token, and the certificate is not for its name.
         self._takes_any_name = self._allows_all or bool(settings.token_file or settings.tls_cert)
         self._is_on_network = is_beyond_loopback(settings.host)
@@ -97,7 +97,7 @@ def _may_be_browser(headers: Mapping[str, str]) -> bool:
 
 def _name_in(host: str) -> str:
     name, colon, port = host.rpartition(":")
-    return name if colon and port.isdecimal() else host
+    return (name if colon and port.isdecimal() else host).removesuffix(".")
 
 
 def _parse_origin(text: str) -> str:
