@@ -145,7 +145,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("version", "isa", "uptime_seconds", "core_plan", "workers", "queue_depth", "in_flight", "targets", "duration_bounds_seconds", "pipelines", "session_states", "stream_states", "state_bytes")
+    __slots__ = ("version", "isa", "uptime_seconds", "core_plan", "workers", "queue_depth", "in_flight", "targets", "duration_bounds_seconds", "pipelines", "session_states", "stream_states", "state_bytes", "resident_bytes", "memory_used_bytes", "memory_limit_bytes", "temperatures")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ISA_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -159,6 +159,10 @@ class StatusResponse(_message.Message):
     SESSION_STATES_FIELD_NUMBER: _ClassVar[int]
     STREAM_STATES_FIELD_NUMBER: _ClassVar[int]
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURES_FIELD_NUMBER: _ClassVar[int]
     version: str
     isa: str
     uptime_seconds: float
@@ -172,7 +176,21 @@ class StatusResponse(_message.Message):
     session_states: int
     stream_states: int
     state_bytes: int
-    def __init__(self, version: _Optional[str] = ..., isa: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., core_plan: _Optional[_Union[CorePlan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., queue_depth: _Optional[int] = ..., in_flight: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[TargetStats, _Mapping]]] = ..., duration_bounds_seconds: _Optional[_Iterable[float]] = ..., pipelines: _Optional[_Iterable[_Union[PipelineStatus, _Mapping]]] = ..., session_states: _Optional[int] = ..., stream_states: _Optional[int] = ..., state_bytes: _Optional[int] = ...) -> None: ...
+    resident_bytes: int
+    memory_used_bytes: int
+    memory_limit_bytes: int
+    temperatures: _containers.RepeatedCompositeFieldContainer[Temperature]
+    def __init__(self, version: _Optional[str] = ..., isa: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., core_plan: _Optional[_Union[CorePlan, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., queue_depth: _Optional[int] = ..., in_flight: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[TargetStats, _Mapping]]] = ..., duration_bounds_seconds: _Optional[_Iterable[float]] = ..., pipelines: _Optional[_Iterable[_Union[PipelineStatus, _Mapping]]] = ..., session_states: _Optional[int] = ..., stream_states: _Optional[int] = ..., state_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., temperatures: _Optional[_Iterable[_Union[Temperature, _Mapping]]] = ...) -> None: ...
+
+class Temperature(_message.Message):
+    __slots__ = ("zone", "type", "celsius")
+    ZONE_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    CELSIUS_FIELD_NUMBER: _ClassVar[int]
+    zone: str
+    type: str
+    celsius: float
+    def __init__(self, zone: _Optional[str] = ..., type: _Optional[str] = ..., celsius: _Optional[float] = ...) -> None: ...
 
 class PipelineStatus(_message.Message):
     __slots__ = ("name", "ready", "error", "loaded_at", "version", "warnings", "resident_bytes", "working_bytes")

@@ -12,6 +12,7 @@ from lodserve_server.calls.backend import Backend
 from lodserve_server.calls.regions import RegionAccess
 from lodserve_server.calls.stats import BOUNDS_SECONDS
 from lodserve_server.calls.streams import Frame, Framing
+from lodserve_server.transports.board_status import board_status
 from lodserve_server.transports.grpc.methods import Method, inference, inference_stream, query
 from lodserve_server.transports.grpc.screening import field_mask, peek
 from lodserve_server.transports.grpc.v1.describe import describe
@@ -92,6 +93,7 @@ class InferenceService:
             session_states=states.sessions,
             stream_states=states.streams,
             state_bytes=states.nbytes,
+            **board_status(),
             targets=[
                 pb.TargetStats(
                     target=stats.name,
