@@ -5,6 +5,7 @@ import subprocess
 import grpc
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 
 from lodserve import Client, InvalidArgumentError
@@ -12,8 +13,11 @@ from lodserve_proto import oip
 from lodserve_proto.oip import oip_pb2
 from lodserve_proto.tensor import Tensor
 from lodserve_server import load_pipeline
+from lodserve_server.cli import main
+from lodserve_server.cli.detections import format_defaults
 from lodserve_server.pipelines import batches, loading
 from lodserve_server.pipelines.step import Run
+from lodserve_server.transports.grpc.v1.describe import describe
 from support.detect import install_detect
 from support.images import RGB, encoded
 from support.pipelines import RESOURCES, load, write_pipeline
@@ -175,6 +179,25 @@ def test_a_pipelines_own_attribute_keeps_its_meaning(tmp_path):
     run = load(write_pipeline(tmp_path, PLAIN + 'attrs.pixel_format = "mine"'))
     frame = frame_of("rgb", 6, 8)
     assert_shows(run({"Image": frame}, {"pixel_format": "bgr"})["Out"].data, frame)
+
+
+@pytest.mark.parametrize("text", [PLAIN, WITH_PYTHON], ids=["sampled", "converted"])
+def test_a_step_passes_on_the_pipelines_own_format(tmp_path, text):
+    text = text.replace("scale = 1", 'scale = 1, pixel_format = "$pixel_format"')
+    text += '\nattrs.pixel_format = { default = "nv12", choices = ["nv12", "bgr"] }'
+    run = load(folder := write_pipeline(tmp_path, text, steps_py=SEE))
+    assert_shows(run({"Image": NV12})["Out"].data, rgb_of(NV12, "nv12"))
+    frame = frame_of("bgr", 6, 8)
+    out = run({"Image": [Tensor(frame), Tensor([encoded(frame, "PNG")])]}, {"pixel_format": "bgr"})
+    assert_shows(out["Out"].data, frame[..., ::-1], frame)
+    target = describe("pipeline", loading.load_pipeline(folder, RESOURCES).signature)
+    assert format_defaults(target)["pixel_format"] == "nv12"
+
+
+def test_check_makes_its_example_in_the_given_format(folder):
+    words = ["check", str(folder / "plain"), "--attr", "pixel_format=nv12"]
+    result = CliRunner().invoke(main, words)
+    assert result.exit_code == 0, result.output
 
 
 def test_a_format_in_the_wrong_place_is_refused(tmp_path):

@@ -37,7 +37,7 @@ def format_defaults(target: Target) -> dict[str, str]:
     return {
         attr.name: attr.default_value.string_value
         for attr in target.attrs
-        if attr.name in ours and ours[attr.name] <= {each.string_value for each in attr.choices}
+        if attr.choices and {c.string_value for c in attr.choices} <= ours.get(attr.name, set())
     }
 
 

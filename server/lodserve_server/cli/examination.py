@@ -12,12 +12,13 @@ from typing import Any
 
 from lodserve_proto.dtypes import dtype_name
 from lodserve_proto.errors import InternalError, LodserveError
-from lodserve_proto.tensor import Tensor, as_tensors
+from lodserve_proto.tensor import Tensor
 from lodserve_server.calls.resources import resources_for
 from lodserve_server.cli.call_arguments import read_attrs
 from lodserve_server.cli.samples import Samples
 from lodserve_server.machine.core_plan import plan_cores
 from lodserve_server.machine.defaults import default_settings
+from lodserve_server.pipelines.dry_run import example_arguments
 from lodserve_server.pipelines.folder import PipelineFolder
 from lodserve_server.pipelines.loading import FILE_NAME
 from lodserve_server.pipelines.pipeline import Pipeline
@@ -89,13 +90,8 @@ class Examination:
         self.used_words = {*samples.words, *samples.lods, *samples.attrs}
         calls = samples.calls(target)
         if not calls:
-            assert signature.example
             attrs = read_attrs(target, samples.attrs)
-            self._measure(
-                pipeline,
-                signature.check(as_tensors(signature.example.inputs), attrs),
-                _WARM_SECONDS,
-            )
+            self._measure(pipeline, example_arguments(pipeline, attrs), _WARM_SECONDS)
         for sample in calls:
             seen: dict[str, Any] = {"input": sample.title, "error": None, "seconds": None}
             self.report["samples"].append(seen)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lodserve_kernels.pixel_formats import FORMAT_ATTRS, shape_for
+from lodserve_kernels.pixel_formats import FORMAT_ATTRS
 from lodserve_kernels.signature import ANY_DEPTH, ANY_RANK, Attr, Slot
 from lodserve_proto.attributes import Scalar, as_attributes
 from lodserve_proto.dtypes import NUMERIC, TEXT, Array
@@ -59,10 +59,8 @@ def read_input(name: str, value: object) -> InputDeclaration:
             if (text := table.find(attr.name, str)) is not None
         }
         form = FrameFormat(**given)
-        frame = shape_for(96, 128, form.pixel_format or "rgb")
-        noise = np.random.default_rng(0).integers(0, 256, frame, np.uint8)
         return InputDeclaration(
-            slot, Tensor(noise), True, table.get("reduce", True), _background(table), form
+            slot, form.example(), True, table.get("reduce", True), _background(table), form
         )
 
     table.allow(["type", "doc", "shape", "lod_levels", "example", "example_shape", "example_lod"])

@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from lodserve_kernels.signature import Slot
+from lodserve_proto.attributes import Attribute
 from lodserve_proto.dtypes import Array, dtype_name
 from lodserve_proto.errors import InternalError, InvalidArgumentError
 from lodserve_proto.tensor import Tensor, as_tensors
@@ -14,6 +16,7 @@ from lodserve_server.pipelines.pipeline import Observer, Pipeline
 from lodserve_server.pipelines.probes.batching import check_batching
 from lodserve_server.pipelines.probes.heads import misread_heads
 from lodserve_server.pipelines.step import ExaminingStep, Run, Trace
+from lodserve_server.pipelines.steps.images import ImageStep
 from lodserve_server.pipelines.steps.model import ModelStep
 from lodserve_server.pipelines.table import inside
 
@@ -23,13 +26,9 @@ def dry_run(
 ) -> Run:
     """Runs the pipeline once, and narrows each output's declaration to what it saw."""
     signature = pipeline.signature
-    assert signature.example
     with inside(f"{signature.name}/{FILE_NAME}: dry run"):
         try:
-            run = Run(
-                signature.check(as_tensors(signature.example.inputs), {}),
-                memory=memory or Reservation(),
-            )
+            run = Run(example_arguments(pipeline, {}), memory=memory or Reservation())
             outputs = _examine(pipeline, run, observe)
             if pipeline.batching:
                 with inside("batching"):
@@ -41,6 +40,17 @@ def dry_run(
     for name, tensor in outputs.items():
         signature.outputs[name] = _narrow(pipeline, name, tensor.data)
     return run
+
+
+def example_arguments(pipeline: Pipeline, attrs: Mapping[str, Attribute]) -> dict[str, Any]:
+    """The made-up inputs with these attributes, which also decide the frames' pixel format."""
+    signature = pipeline.signature
+    assert signature.example
+    arguments = signature.check(as_tensors(signature.example.inputs), attrs)
+    for name, step in pipeline.steps.items():
+        if isinstance(step, ImageStep):
+            arguments[name] = [step.frame_format(arguments).example()]
+    return arguments
 
 
 def _examine(pipeline: Pipeline, run: Run, observe: Observer | None) -> dict[str, Tensor]:

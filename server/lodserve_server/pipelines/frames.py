@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lodserve_kernels.pixel_formats import COLOR_SPACES, frame_shape, misfit
+from lodserve_kernels.pixel_formats import COLOR_SPACES, frame_shape, misfit, shape_for
 from lodserve_kernels.registry import find_operator
 from lodserve_proto.attributes import Attribute
 from lodserve_proto.dtypes import Array
@@ -21,6 +21,11 @@ class FrameFormat(NamedTuple):
     @property
     def attrs(self) -> dict[str, Attribute]:
         return self._asdict() if self.pixel_format else {}
+
+    def example(self) -> Tensor:
+        """A small frame of noise."""
+        shape = shape_for(96, 128, self.pixel_format or "rgb")
+        return Tensor(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
 
     def size_of(self, frame: Array, name: str) -> tuple[int, int]:
         """Checks one frame, and returns its picture's height and width."""

@@ -82,7 +82,8 @@ def load_pipeline(
         images = [inputs[name] for name in decoders]
         for decoder in decoders.values():
             decoder.adapt_to(steps)
-            scope.attrs |= {a.name: a for a in format_attrs(decoder.format_attrs, images)}
+            for attr in format_attrs(decoder.format_attrs, images):
+                scope.attrs.setdefault(attr.name, attr)
 
         results, outputs = _read_outputs(document, scope)
         signature = Signature(

@@ -45,7 +45,8 @@ class ImageStep:
         ]
         self._name = name
         self._declared = declared
-        # A pipeline that has its own input or attribute of such a name keeps its meaning.
+        # A request sets the frames' format with these. A pipeline's own input or attribute of such
+        # a name is among them only if a step passes it on as the format.
         self.format_attrs = [
             key for key in FrameFormat._fields if key not in scope.attrs and not scope.has(key)
         ]
@@ -67,7 +68,7 @@ class ImageStep:
         converters = []
         for name, step in readers.items():
             with inside(f"step {name}"):
-                converters.append(_converts(step, key))
+                converters.append(self._take_format_from(step, key))
         self._passes_frames = all(converters)
         if self._declared.may_reduce:
             self._reduce_for(list(readers.values()), key)
@@ -75,6 +76,26 @@ class ImageStep:
     def frame_format(self, arguments: Mapping[str, Any]) -> FrameFormat:
         given = {key: arguments[key] for key in self.format_attrs if arguments.get(key)}
         return self._declared.frame_format._replace(**given)
+
+    def _take_format_from(self, step: Step, key: str) -> bool:
+        """Returns whether the step takes these images in any pixel format.
+
+        Only the input knows which images are frames, so it takes over the step's "$pixel_format".
+        """
+        if not isinstance(step, OperatorStep):
+            return False
+        if "pixel_format" not in step.operator.signature.attrs:
+            return False
+        reads_only_these = step.reads.get("Image") == key
+        for name in FrameFormat._fields:
+            if reads_only_these and step.attrs.variable.get(name) == name:
+                self.format_attrs.append(step.attrs.variable.pop(name))
+            elif name in step.attrs.fixed or name in step.attrs.variable:
+                raise InvalidArgumentError(
+                    f"{name} belongs to the image input, which may also hold files; set it there, "
+                    f'as in {self._name} = {{ type = "image", {name} = "..." }}'
+                )
+        return reads_only_these
 
     def _reduce_for(self, readers: list[Step], key: str) -> None:
         """Lets JPEGs decode at a reduced size, if every step that reads them would shrink them."""
@@ -144,19 +165,6 @@ class ImageStep:
 
 def _keys(read: str | list[str]) -> list[str]:
     return read if isinstance(read, list) else [read]
-
-
-def _converts(step: Step, key: str) -> bool:
-    """Whether the step takes these images in any pixel format."""
-    if not isinstance(step, OperatorStep) or "pixel_format" not in step.operator.signature.attrs:
-        return False
-    for name in FrameFormat._fields:
-        if name in step.attrs.fixed or name in step.attrs.variable:
-            raise InvalidArgumentError(
-                f"{name} belongs to the image input, which may also hold files; set it there, "
-                f'as in {key.removesuffix(".Out")} = {{ type = "image", {name} = "..." }}'
-            )
-    return step.reads.get("Image") == key
 
 
 def _resizes(step: OperatorStep, key: str) -> bool:
