@@ -9,6 +9,7 @@ from onnx import helper, load_from_string
 
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server import load_pipeline
+from lodserve_server.cli.starting.draft import Draft, quoted
 from support.pipelines import onnx_model
 from support.ultralytics import (
     FRAMES,
@@ -75,6 +76,16 @@ def test_keypoints_without_scores_get_ones(start, head, entries):
     pipeline, said = start(head(2), task="pose", kpt_shape=[2, 2], **entries)
     assert_found(pipeline.run({"Image": FRAMES}), 2)
     assert ("NMS is inside" in said) == (head is finished_rows)
+
+
+def test_the_files_lines_fit_a_page(start, tmp_path):
+    start(dense_head(3), "--track", task="pose", kpt_shape=[2, 3])
+    text = (tmp_path / "p/pipeline.toml").read_text()
+    assert "# reduce = true" in text
+    assert max(map(len, text.splitlines())) <= 100
+    name = "a  # " * 30
+    draft = Draft(set(), outputs={"Out": quoted(name)})
+    assert tomllib.loads(draft.text())["outputs"] == {"Out": name}
 
 
 def test_an_older_end_to_end_export_is_known_by_its_shape(start):

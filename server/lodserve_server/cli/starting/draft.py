@@ -8,6 +8,10 @@ from typing import Protocol
 
 from lodserve_server.pipelines.loading import FORMAT
 
+_LINE_WIDTH = 100
+# A `#` inside a string starts no comment.
+_COMMENTED = re.compile(r'((?:"(?:\\.|[^"\\])*"|[^"#])+)  (# .*)')
+
 
 @dataclass
 class Draft:
@@ -77,4 +81,10 @@ def _table(name: str, values: dict[str, str]) -> str:
 
 
 def _section(name: str, lines: Sequence[str]) -> str:
-    return "\n".join([f"[{name}]", *lines, ""])
+    return "\n".join([f"[{name}]", *map(_fitted, lines), ""])
+
+
+def _fitted(line: str) -> str:
+    """Moves a comment above its line, if the two are too long together."""
+    parts = _COMMENTED.fullmatch(line) if len(line) > _LINE_WIDTH else None
+    return f"{parts[2]}\n{parts[1]}" if parts else line

@@ -73,7 +73,7 @@ class Plan:
                 raise InvalidArgumentError(" ".join([f"{problem}.", *self.remarks]))
             comment = "With a score_threshold of 0.1, weak boxes can also keep a track going."
             step = draft.add_step("track", [f"track = {quoted(draft.detections)}"], comment)
-            doc = "`[K]`: each row's track id, or -1 until its track is confirmed."
+            doc = "`[K]`: each row's track id, or -1 until it is confirmed."
             draft.add_output("TrackIds", step, doc)
 
     def _add_model(self, path: Path, model: Model, runtime: str) -> str:

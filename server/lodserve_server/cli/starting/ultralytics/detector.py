@@ -66,11 +66,7 @@ class Detector:
         kept = self.refine(draft, model, self._keep(draft, found))
         lines = [f"labels = {quoted(self.export.labels)}", f'input = "{kept}"', "column = 0"]
         draft.detections = kept
-        draft.add_output(
-            "Out",
-            kept,
-            "`[K, 6]`: class, score, x1, y1, x2, y2 in source pixels, and a sequence per image.",
-        )
+        draft.add_output("Out", kept, "`[K, 6]`: class, score, x1, y1, x2, y2 in source pixels.")
         draft.add_output("Labels", draft.add_step("names", lines), "`[K]`: each row's class name.")
         self.add_outputs(draft, model, found, kept)
 

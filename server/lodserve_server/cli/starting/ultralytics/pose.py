@@ -27,5 +27,5 @@ class Pose(Detector):
         lines = ['op = "map_points"', f'X = "{self.in_pixels(draft, "map_points", points)}"']
         lines += [f'Transform = "{draft.prepare}.Transform"']
         lines += ["add_score = true  # The model gives none."] * (self._values == 2)
-        doc = f"`[K, {self._points}, 3]`: each row's points as x, y, score, in source pixels."
+        doc = f"`[K, {self._points}, 3]`: x and y in source pixels, and score."
         draft.add_output("Keypoints", draft.add_step("keypoints", lines), doc)

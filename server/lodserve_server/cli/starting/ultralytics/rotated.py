@@ -35,5 +35,5 @@ class Rotated(Detector):
         draft.add_output(
             "Corners",
             draft.add_step("corners", [*lines, "clip = false"]),
-            "`[K, 4, 2]`: each row's corners in source pixels. `Out` has their upright hull.",
+            "`[K, 4, 2]`: each box's corners in source pixels.",
         )

@@ -37,7 +37,7 @@ class Segment(Detector):
         return draft.add_step("masks", lines)
 
     def add_outputs(self, draft: Draft, model: str, found: Found, kept: str) -> None:
-        doc = "`[R, 3]`: runs of source pixels as y, x_start, x_end, by image and then by object."
+        doc = "`[R, 3]`: each mask's runs, as y, x_start, x_end."
         draft.add_output("Masks", f"{kept}.Masks", doc)
         (image,) = draft.inputs
         doc = "`[N, 2]`: each image's height and width."
