@@ -55,9 +55,44 @@ def test_outputs_with_a_row_for_each_box_are_compared_through_the_match():
     assert (swapped.output, swapped.passes) == ("Keypoints", False)
 
 
+def test_masks_are_compared_through_the_match():
+    def segmented(rows, *masks):
+        result = boxes(*rows)
+        lod = [[0, len(rows)], np.cumsum([0, *map(len, masks)])]
+        result.outputs["Masks"] = Tensor(np.concatenate(masks, dtype=np.int32), lod)
+        return result
+
+    cat, dog = [[0, 0, 10], [0, 20, 30], [1, 0, 20]], [[0, 200, 210]]
+    wanted = segmented([CAT, DOG], cat, dog)
+    assert worst(wanted, segmented([DOG, CAT], dog, cat)).value == 1
+    # The cats share 5 + 5 of 40 + 20 + 10 - 10 pixels.
+    moved = worst(wanted, segmented([CAT, DOG], [[0, 5, 25], [2, 0, 10]], dog))
+    assert moved[:3] == ("Masks", "masks", pytest.approx((10 / 60 / 0.85 + 1) / 2))
+
+
+def test_the_threshold_of_an_end_to_end_head_is_known(tmp_path):
+    text = """
+    inputs.X = { type = "float32", shape = [-1, 6] }
+    steps.rows = { op = "filter_detections", X = "X", min_score = 0.5 }
+    outputs.Out = "rows"
+    """
+    pipeline = load_and_prove(write_pipeline(tmp_path, text), RESOURCES)
+    wanted, found = (
+        read_result(pipeline, pipeline.signature.check({"X": Tensor(np.float32(rows))}, {}))
+        for rows in ([CAT, FAINT], [CAT])
+    )
+    assert worst(wanted, found).passes
+
+
 def test_a_count_of_boxes_does_not_make_a_faint_box_decide():
     wanted, found = boxes(CAT, FAINT), boxes(CAT)
     wanted.outputs["RoisNum"], found.outputs["RoisNum"] = Tensor([2]), Tensor([1])
+    assert worst(wanted, found).passes
+
+
+def test_an_images_size_is_no_row_of_its_only_box():
+    wanted, found = boxes(CAT), boxes(CAT, FAINT)
+    wanted.outputs["SourceSize"] = found.outputs["SourceSize"] = Tensor([[480, 640]])
     assert worst(wanted, found).passes
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ from lodserve_server.cli.tuning import measures
 from lodserve_server.cli.tuning.results import Result
 
 _Pairs = list[tuple[Array, Array]]
-# A tracker numbers its tracks by the calls that came before, which differ between candidates.
+# Each sample starts new tracks, so the ids only repeat the order of the boxes.
 _NOT_JUDGED = ("TrackIds",)
 # These only repeat how the boxes came out, so a box at the threshold would decide alone.
 _BOOKKEEPING = ("RoisNum", "NmsRoisNum", "Index")
+# These have a row for each image, even where each image happens to have one box.
+_BY_IMAGE = ("SourceSize", "Frame")
 _LEAST_EMBEDDING = 16
 
 
@@ -42,12 +45,14 @@ class Judge:
             name: boxes
             for boxes in reversed(self._boxes)
             for name, column in columns.items()
-            if name not in self._boxes and all(map(_shares_rows, column, columns[boxes]))
+            if name not in (*self._boxes, *_BY_IMAGE)
+            and all(map(_shares_rows, column, columns[boxes]))
         }
         ragged = [n for n, of in self._follows.items() if _is_ragged(columns[n], columns[of])]
-        left_out = [*_NOT_JUDGED, *ragged, *_BOOKKEEPING * bool(self._boxes)]
+        self._masks = [name for name in ragged if _are_runs(name, columns[name][0])]
+        left_out = {*_NOT_JUDGED, *ragged, *_BOOKKEEPING * bool(self._boxes)} - {*self._masks}
         self.skipped = [name for name in columns if name in left_out]
-        self._others = [name for name in columns if name not in (*self._boxes, *self.skipped)]
+        self._others = [n for n in columns if n not in (*self._boxes, *self._masks, *left_out)]
         self._texts = [
             name for name in self._others if dtype_name(columns[name][0].data) == "string"
         ]
@@ -80,6 +85,8 @@ class Judge:
         for name in self._boxes:
             value, rows[name] = _match(name, both)
             yield name, "boxes", value
+        for name in self._masks:
+            yield name, "masks", _masks(name, both, rows[self._follows[name]])
         for name in both[0][0].rankings:
             pairs = [
                 [(a.rankings[name][i].data, b.rankings[name][i].data) for a, b in both]
@@ -121,6 +128,10 @@ def _is_ragged(column: Sequence[Tensor], boxes: Sequence[Tensor]) -> bool:
     return len(column[0].lod) > len(boxes[0].lod)
 
 
+def _are_runs(name: str, tensor: Tensor) -> bool:
+    return name == "Masks" and tensor.data.dtype.kind == "i" and tensor.data.shape[1:] == (3,)
+
+
 def _images(boxes: Tensor) -> list[tuple[int, int]]:
     return list(pairwise(boxes.lod[-1].tolist() if boxes.lod else [0, len(boxes.data)]))
 
@@ -142,6 +153,17 @@ def _match(
             rows[-1][0].extend(i + row for row, _ in matching.pairs)
             rows[-1][1].extend(j + row for _, row in matching.pairs)
     return credit / count if count else 1.0, rows
+
+
+def _masks(
+    name: str, both: Sequence[tuple[Result, Result]], rows: Sequence[tuple[list[int], list[int]]]
+) -> float:
+    """The mean agreement of the matched detections' masks."""
+    each = []
+    for results, matched in zip(both, rows, strict=True):
+        wanted, found = (result.outputs[name].sequences() for result in results)
+        each += [measures.mask(wanted[i], found[j]) for i, j in zip(*matched, strict=True)]
+    return fmean(each) if each else 1.0
 
 
 def _joined(pairs: _Pairs) -> tuple[Array, Array]:

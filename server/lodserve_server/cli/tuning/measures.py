@@ -11,6 +11,7 @@ from lodserve_proto.dtypes import Array
 # The least agreement that passes, by measure. One wrong character in 20 would be a poor reader.
 LEAST = {
     "boxes": 0.95,
+    "masks": 0.95,
     "top class": 0.95,
     "scores": 0.95,
     "values": 0.95,
@@ -52,6 +53,16 @@ def match_boxes(wanted: Array, found: Array, threshold: float) -> Matching:
     ]
     clear = np.count_nonzero(~(np.concatenate(alone) < threshold + SCORE_MARGIN))
     return Matching(pairs, credit, len(pairs) + int(clear))
+
+
+def mask(wanted: Array, found: Array) -> float:
+    """Compares two masks, as runs of y, x_start and x_end. As for boxes, a high IoU is enough."""
+    runs = np.concatenate([wanted, found]).astype(np.int64)
+    starts, ends = np.sort((runs[:, :1] << 32) + runs[:, 1:], axis=0).T
+    # The runs of one mask never overlap, so any overlap is between the two masks.
+    shared = (ends[:-1] - starts[1:]).clip(0).sum()
+    union = (ends - starts).sum() - shared
+    return min(float(shared / union) / _FULL_IOU, 1) if union else 1.0
 
 
 def top_class(classes: Array, scores: Array, found: Array) -> float:

@@ -11,7 +11,7 @@ from lodserve_server.pipelines.step import Run
 from lodserve_server.pipelines.steps.labels import LabelsStep
 from lodserve_server.pipelines.steps.operator import OperatorStep
 
-_THRESHOLDS = ("score_threshold", "post_threshold")
+_THRESHOLDS = ("score_threshold", "post_threshold", "min_score", "min_confidence")
 
 
 @dataclass(frozen=True)
