@@ -14,6 +14,7 @@ from lodserve_server.calls.regions import RegionAccess, Regions
 from lodserve_server.calls.repeats import Repeats
 from lodserve_server.settings import Settings
 from lodserve_server.transports.grpc.oip.infer_exchange import InferExchange, StreamInferExchange
+from lodserve_server.transports.oip import models
 from lodserve_server.transports.oip.conventions import DATATYPES
 from support.server import Server
 
@@ -220,3 +221,11 @@ def test_pipelines_take_text_and_a_broken_one_is_listed(tmp_path):
     models = {each.name: each for each in pb.RepositoryIndexResponse.FromString(reply).models}
     assert (models["echo"].state, models["broken"].state) == ("READY", "UNAVAILABLE")
     assert "[inputs] is missing" in models["broken"].reason
+
+
+def test_crop_boxes_lists_the_levels_that_its_first_release_did():
+    listed = models.metadata(Catalog().find("crop_boxes"))
+    assert [(each.name, len(each.shape)) for each in (*listed.inputs, *listed.outputs)] == [
+        *[("Image", 2), ("Boxes", 2), ("Boxes.lod.0", 1)],
+        *[("Out", 3), ("Out.lod.0", 1), ("Out.lod.1", 1)],
+    ]
