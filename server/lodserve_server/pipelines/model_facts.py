@@ -8,7 +8,7 @@ from lodserve_server.pipelines.steps.model import ModelStep
 from lodserve_server.pipelines.steps.operator import OperatorStep
 
 # The outputs that number the classes of an operator's X, and those that keep them in place.
-_CHOICES = {("top_k", "Indices"), ("arg_max", "Out")}
+_CHOICES = {("top_k_v2", "Indices"), ("arg_max", "Out")}
 _SCORES = {("softmax", "Out"), ("log_softmax", "Out"), ("sigmoid", "Out")}
 
 

@@ -12,11 +12,12 @@ from lodserve_server.calls.backend import Backend
 from lodserve_server.transports.addresses import format_address
 from lodserve_server.transports.http.counts import HttpCounts
 from lodserve_server.transports.http.listener import Listener, bind
+from lodserve_server.transports.http.oip import service as oip
 from lodserve_server.transports.http.router import Router
 from lodserve_server.transports.http.routes import Routes
 
 # Each module of routes has its `routes` here.
-_GROUPS: list[Callable[[Backend], Routes]] = []
+_GROUPS: list[Callable[[Backend], Routes]] = [oip.routes]
 
 
 class HttpServer(NamedTuple):
