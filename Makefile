@@ -64,7 +64,7 @@ check-runtimes: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.gr
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
 .PHONY: check-http
-check-http: build $(VENV)/.group-test $(VENV)/.group-test-models ## Test HTTP, the console and traces
+check-http: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-tracing ## Test HTTP, the console and traces
 	$(BIN)/pytest tests/http $(ARGS)
 
 .PHONY: check-interop

@@ -20,9 +20,10 @@ from numpy.typing import DTypeLike
 
 from lodserve._affinity import Route
 from lodserve._async_stream import AsyncStream
-from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, Headers, session_headers
+from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, session_headers
 from lodserve._frames import FrameResult, Inputs, StreamState, checked_frames
 from lodserve._grpc_internals import is_not_serving
+from lodserve._headers import Headers, tracing_headers
 from lodserve._messages import Result, decode_reply, encode_request
 from lodserve._retries import Retries
 from lodserve_proto.codec import image_slots
@@ -53,6 +54,7 @@ class AsyncClient(BaseClient):
         outputs: Sequence[str] | None = None,
         timeout: float | Default | None = Default.TIMEOUT,
         session: str | None = None,
+        request_id: str | None = None,
     ) -> Result:
         """See Client.run."""
         images = await self._image_slots(name, timeout) if has_image_objects(inputs) else ()
@@ -62,7 +64,7 @@ class AsyncClient(BaseClient):
             if session is None
             else partial(self._run_in, session, session_headers(session))
         )
-        return decode_reply(await self._call(method, request, timeout))
+        return decode_reply(await self._call(method, request, timeout, tracing_headers(request_id)))
 
     async def stream(
         self,
@@ -74,9 +76,10 @@ class AsyncClient(BaseClient):
         outputs: Sequence[str] | None = None,
         timeout: float | Default | None = Default.TIMEOUT,
         session: str | None = None,
+        request_id: str | None = None,
     ) -> AsyncGenerator[FrameResult, None]:
         """See Client.stream. `frames` is read on the event loop, so it must not block."""
-        options = self._call_options(timeout)
+        options = self._call_options(timeout, tracing_headers(request_id))
         method = partial(self._run_stream, metadata=options["metadata"])
         if session is not None:
             metadata = (*(options["metadata"] or ()), *session_headers(session))
@@ -179,9 +182,13 @@ class AsyncClient(BaseClient):
         return image_slots((await self._call(self._describe, request, timeout)).target)
 
     async def _call(
-        self, method: Any, request: object, timeout: float | Default | None = Default.TIMEOUT
+        self,
+        method: Any,
+        request: object,
+        timeout: float | Default | None = Default.TIMEOUT,
+        headers: Headers = (),
     ) -> Any:
-        options, started = self._call_options(timeout), time.monotonic()
+        options, started = self._call_options(timeout, headers), time.monotonic()
         retries = None
         try:
             while True:
@@ -190,7 +197,7 @@ class AsyncClient(BaseClient):
                 except grpc.RpcError as error:
                     retries = retries or Retries(self._retries, options["timeout"], started)
                     await asyncio.sleep(self._retry_pause(retries, error))
-                options = self._call_options(retries.time_left())
+                options = self._call_options(retries.time_left(), headers)
         except grpc.RpcError as error:
             raise self._translate(error) from error
         except asyncio.CancelledError:

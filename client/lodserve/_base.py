@@ -18,6 +18,7 @@ from lodserve import _channel
 from lodserve._affinity import Affinity, Route
 from lodserve._credentials import TLS, Token, as_tls, channel_credentials, handshake_advice
 from lodserve._grpc_internals import code_of, was_turned_away
+from lodserve._headers import Headers
 from lodserve._retries import Retries, trailer
 from lodserve._shared import SharedArrays
 from lodserve_proto import errors, oip
@@ -27,8 +28,6 @@ from lodserve_proto.oip import oip_pb2
 from lodserve_proto.sessions import CALL_ID_KEY, SESSION_KEY, checked_session
 from lodserve_proto.v1 import inference_pb2
 from lodserve_proto.wording import shown
-
-Headers = tuple[tuple[str, str], ...]
 
 HEALTH_REQUEST = health_pb2.HealthCheckRequest()
 SERVING = health_pb2.HealthCheckResponse.SERVING
@@ -96,12 +95,14 @@ class BaseClient:
             response_deserializer=response.FromString,
         )
 
-    def _call_options(self, timeout: float | Default | None) -> dict[str, Any]:
+    def _call_options(
+        self, timeout: float | Default | None, headers: Headers = ()
+    ) -> dict[str, Any]:
         if self._closed:
             raise errors.CancelledError("the client is closed")
         return {
             "timeout": self._timeout if timeout is Default.TIMEOUT else _as_timeout(timeout),
-            "metadata": self._token and self._token.metadata(),
+            "metadata": (*self._token.metadata(), *headers) if self._token else headers or None,
         }
 
     def _retry_pause(self, retries: Retries, error: grpc.RpcError) -> float:

@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Self
 import grpc
 from numpy.typing import DTypeLike
 
-from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, Headers, session_headers
+from lodserve._base import HEALTH_REQUEST, SERVING, BaseClient, Default, session_headers
 from lodserve._frames import FrameResult, Inputs, StreamState, checked_frames
 from lodserve._grpc_internals import is_not_serving
+from lodserve._headers import Headers, tracing_headers
 from lodserve._messages import Result, decode_reply, encode_request
 from lodserve._retries import Retries
 from lodserve._stream import Stream
@@ -47,12 +48,14 @@ class Client(BaseClient):
         outputs: Sequence[str] | None = None,
         timeout: float | Default | None = Default.TIMEOUT,
         session: str | None = None,
+        request_id: str | None = None,
     ) -> Result:
         """Runs an operator or a pipeline, and returns all its outputs or those in `outputs`.
 
         An input is a Tensor, an array or nested list, a list of tensors or arrays for a list
         slot, or bytes or str, or a list of them. Output arrays are read-only. For a pipeline that
         keeps state, such as a tracker's, calls with the same `session` are frames of one video.
+        `request_id` names the call in the server's log and traces.
         """
         images = self._image_slots(name, timeout) if has_image_objects(inputs) else ()
         request = encode_request(name, inputs, attrs, outputs, self._shared, images=images)
@@ -61,7 +64,7 @@ class Client(BaseClient):
             if session is None
             else partial(self._run_in, session, session_headers(session))
         )
-        return decode_reply(self._call(method, request, timeout))
+        return decode_reply(self._call(method, request, timeout, tracing_headers(request_id)))
 
     def stream(
         self,
@@ -73,15 +76,16 @@ class Client(BaseClient):
         outputs: Sequence[str] | None = None,
         timeout: float | Default | None = Default.TIMEOUT,
         session: str | None = None,
+        request_id: str | None = None,
     ) -> Generator[FrameResult, None, None]:
         """Runs a target on each of `frames`, several at a time, and yields one result for each.
 
         Results come in order, and a frame that fails does not end the stream. With `latest`, a
         frame that still waits when a newer one comes is dropped. `timeout` limits each frame, not
         the stream. `frames` is read on another thread. A pipeline's state ends with the stream,
-        unless it belongs to a `session`.
+        unless it belongs to a `session`. Every frame has the stream's `request_id`.
         """
-        options = self._call_options(timeout)
+        options = self._call_options(timeout, tracing_headers(request_id))
         method = partial(self._run_stream, metadata=options["metadata"])
         if session is not None:
             metadata = (*(options["metadata"] or ()), *session_headers(session))
@@ -182,9 +186,13 @@ class Client(BaseClient):
         return image_slots((self._call(self._describe, request, timeout)).target)
 
     def _call(
-        self, method: Any, request: object, timeout: float | Default | None = Default.TIMEOUT
+        self,
+        method: Any,
+        request: object,
+        timeout: float | Default | None = Default.TIMEOUT,
+        headers: Headers = (),
     ) -> Any:
-        options, started = self._call_options(timeout), time.monotonic()
+        options, started = self._call_options(timeout, headers), time.monotonic()
         retries = None
         try:
             while True:
@@ -193,6 +201,6 @@ class Client(BaseClient):
                 except grpc.RpcError as error:
                     retries = retries or Retries(self._retries, options["timeout"], started)
                     time.sleep(self._retry_pause(retries, error))
-                options = self._call_options(retries.time_left())
+                options = self._call_options(retries.time_left(), headers)
         except grpc.RpcError as error:
             raise self._translate(error) from error

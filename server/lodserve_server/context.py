@@ -2,7 +2,8 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from time import perf_counter
 from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
@@ -23,25 +24,36 @@ class Session(NamedTuple):
     ends: bool = False
 
 
+@dataclass(slots=True)
+class StepTime:
+    """When a step ran, by `perf_counter`. One that has failed or still runs has no end."""
+
+    name: str
+    started: float
+    ended: float | None = None
+
+
 class CallContext:
     """Goes with a call, or with one frame of a stream, from its transport onto the worker.
 
     `caller` names the connection. `stream` numbers the stream that carries the call, and is 0 for
-    a unary call. `deadline` is a time of `perf_counter`. `skipped` counts the frames that were
-    dropped just before this one and never reached the request path. `certificate` fetches the
-    client's, or nothing.
+    a unary call. `arrived` and `deadline` are times of `perf_counter`. `skipped` counts the frames
+    that were dropped just before this one and never reached the request path. `certificate` fetches
+    the client's, or nothing.
     """
 
     __slots__ = (
         "_certificate",
         "_id",
         "_metadata",
+        "arrived",
         "caller",
         "compute_seconds",
         "deadline",
         "queue_seconds",
         "skipped",
         "step_seconds",
+        "step_times",
         "stream",
     )
 
@@ -55,9 +67,11 @@ class CallContext:
     ) -> None:
         self.caller = caller
         self.stream = stream
-        self.deadline = None if timeout is None else perf_counter() + timeout
+        self.arrived = perf_counter()
+        self.deadline = None if timeout is None else self.arrived + timeout
         self.queue_seconds = self.compute_seconds = 0.0
         self.step_seconds: dict[str, float] = {}
+        self.step_times: Sequence[StepTime] = ()
         self.skipped = 0
         self._metadata = metadata
         self._certificate = certificate
@@ -92,6 +106,14 @@ class CallContext:
         """Takes an id from the call's message, which outranks the header's. "" changes nothing."""
         if given:
             self._id = ascii(given[:LONGEST_REQUEST_ID])[1:-1][:LONGEST_REQUEST_ID]
+
+    def trace_headers(self) -> dict[str, str]:
+        """The headers of W3C Trace Context, with repeated ones joined as HTTP joins them."""
+        found: dict[str, str] = {}
+        for key, value in self._metadata() or ():
+            if key in ("traceparent", "tracestate"):
+                found[key] = f"{found[key]},{value!s}" if key in found else str(value)
+        return found
 
     def time_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - perf_counter()

@@ -23,8 +23,12 @@ from lodserve_server.pipelines.proving import load_and_prove
 
 
 class LocalResult(Outputs):
-    """A call's outputs by slot. `version` is the digest that a server gives the same files."""
+    """A call's outputs by slot. `version` is the digest that a server gives the same files.
 
+    `step_timings` holds the seconds of each step, in order.
+    """
+
+    step_timings: dict[str, float]
     version: str
 
 
@@ -63,6 +67,7 @@ class LoadedPipeline:
         except LodserveError as error:
             error.within(self._pipeline.signature.name)
             raise
+        result.step_timings = cast(PipelineCall, plan.work).step_seconds
         result.version = self._pipeline.version
         return result
 

@@ -10,6 +10,7 @@ from contextlib import (
     asynccontextmanager,
     closing,
 )
+from functools import partial
 
 from prometheus_client.registry import Collector
 
@@ -19,6 +20,7 @@ from lodserve_server.about import version
 from lodserve_server.access.policy import Access, load_access, summary
 from lodserve_server.banner import banner
 from lodserve_server.calls.backend import Backend
+from lodserve_server.calls.call_log import log_if_slow
 from lodserve_server.calls.catalog import Catalog
 from lodserve_server.calls.liveness import Liveness
 from lodserve_server.calls.regions import Regions
@@ -44,6 +46,7 @@ from lodserve_server.overload.memory import MemoryGauge
 from lodserve_server.overload.working_memory import WorkingMemory
 from lodserve_server.runtimes.extras import import_extra
 from lodserve_server.settings import MIB, Settings
+from lodserve_server.tracing.environment import tracing
 from lodserve_server.transports.grpc.internals import hang_up
 from lodserve_server.transports.grpc.server import serving_grpc
 
@@ -106,6 +109,9 @@ async def _start_backend(
     sessions = Sessions(settings)
     _run_beside(stack, sessions.keep_tidy())
     path = RequestPath(catalog, gate, scheduler, stats, settings.limits, sessions)
+    if settings.slow_after:
+        path.observers.append(partial(log_if_slow, settings.slow_after))
+    stack.enter_context(tracing(path.observers, stats))
     return Backend(
         gate=gate,
         path=path,

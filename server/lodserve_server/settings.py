@@ -167,6 +167,9 @@ class Settings:
         "seconds",
         most=86400,
     )
+    slow_after: float = _setting(
+        0.0, "Log each call that takes longer than this, with its steps; 0 for none.", "seconds"
+    )
     log_format: str = _setting(
         "text", "The form of the log's lines.", "choice", choices=("text", "json")
     )

@@ -13,6 +13,7 @@ from lodserve_kernels.limits import Limits
 from lodserve_proto import errors
 from lodserve_proto.codec import Timings
 from lodserve_server.calls.call_log import log, log_failure, log_success
+from lodserve_server.calls.call_record import CallRecord, Observer, Progress
 from lodserve_server.calls.catalog import Catalog, Target
 from lodserve_server.calls.exchange import Conversion, Exchange
 from lodserve_server.calls.pipeline_tasks import StatefulTask
@@ -47,7 +48,8 @@ class RequestPath:
     """Takes requests from a transport to the scheduler and back, and counts how they end.
 
     A unary call takes `answer`. A stream calls `start` for each frame, and then `finish`, `abandon`
-    or `withdraw`. They raise only errors that the caller may see.
+    or `withdraw`. They raise only errors that the caller may see. `observers` learn of each
+    call that ends.
     """
 
     def __init__(
@@ -66,7 +68,7 @@ class RequestPath:
         self._stats = stats
         self._limits = limits
         self._repeats = Repeats(catalog)
-        self._logs_successes = log.isEnabledFor(logging.DEBUG)
+        self.observers: list[Observer] = [log_success] if log.isEnabledFor(logging.DEBUG) else []
 
     async def answer(
         self,
@@ -80,14 +82,17 @@ class RequestPath:
             ticket = self._gate.enter_call(link)
         except errors.LodserveError as refusal:
             unknown.requests[refusal.code] += 1  # The gate logs these, in bulk.
+            self._report(call, unknown, Progress(), error=refusal)
             raise
         with ticket:
             try:
                 message = await ticket.receive()
             except (errors.LodserveError, MemoryError) as cause:
-                raise self._record_failure(cause, unknown, call) from None
+                raise self._record_failure(cause, unknown, call, Progress()) from None
             except BaseException:
-                unknown.requests[(link.interruption or abandonment(call)).code] += 1
+                why = link.interruption or abandonment(call)
+                unknown.requests[why.code] += 1
+                self._report(call, unknown, Progress(), error=why)
                 raise
             if conversion:
                 await self._parse(conversion, message, ticket)
@@ -134,16 +139,17 @@ class RequestPath:
             if turn:
                 turn.refuse()
             # In a variable, the error would form a cycle with this frame and keep the request.
-            raise self._record_failure(cause, stats, call, exchange) from None
+            raise self._record_failure(cause, stats, call, Progress(started), exchange) from None
         return Request(exchange, task, preparation, started, checked)
 
     def finish(self, request: Request) -> bytes:
         """Returns the reply of a request whose task is done."""
         task, resumed = request.task, perf_counter()
         call, stats, exchange = task.call, task.stats, request.exchange
+        if task.error:
+            progress = Progress(request.started, task)
+            raise self._record_failure(task.take_error(), stats, call, progress, exchange) from None
         try:
-            if task.error:
-                raise task.take_error()
             if preparation := request.preparation:
                 exchange.step_seconds = call.step_seconds
                 preparation.encode()
@@ -157,18 +163,24 @@ class RequestPath:
             )
             reply = exchange.seal(timings)
         except Exception as cause:
-            raise self._record_failure(cause, stats, call, exchange) from None
+            progress = Progress(request.started, task, resumed)
+            raise self._record_failure(cause, stats, call, progress, exchange) from None
         stats.record_success(finished - request.started, timings)
         self._stats.sent_bytes += len(reply)
-        if self._logs_successes:
+        if self.observers:
             _adopt_id(call, exchange)
-            log_success(call, stats.name, timings)
+            self._report(call, stats, Progress(request.started, task, resumed), timings)
         return reply
 
     def abandon(self, request: Request, why: errors.LodserveError) -> None:
         """Stops the work of a request whose answer is of no more use."""
-        self._scheduler.cancel(request.task)
-        self._record_failure(why, request.task.stats, request.task.call, request.exchange)
+        task, call = request.task, request.task.call
+        if job := task.job:  # The scheduler does not time a task that is cancelled.
+            call.queue_seconds = job.started - task.submitted
+            call.compute_seconds = perf_counter() - job.started
+        self._scheduler.cancel(task)
+        progress = Progress(request.started, task)
+        self._record_failure(why, task.stats, call, progress, request.exchange)
 
     def withdraw(self, request: Request) -> bool:
         """Takes back a request without counting it, unless its work has begun."""
@@ -185,13 +197,16 @@ class RequestPath:
         stats.dropped_frames += frames
 
     async def _parse(self, conversion: Conversion, message: bytes, ticket: Ticket) -> None:
+        call, unknown = ticket.call, self._stats.unknown
         try:
             ticket.reserve(len(message))
             await conversion.parse(message, ticket.claim)
         except Exception as cause:
-            raise self._record_failure(cause, self._stats.unknown, ticket.call) from None
+            raise self._record_failure(cause, unknown, call, Progress()) from None
         except asyncio.CancelledError:
-            self._stats.unknown.requests[abandonment(ticket.call).code] += 1
+            why = abandonment(call)
+            unknown.requests[why.code] += 1
+            self._report(call, unknown, Progress(), error=why)
             raise
 
     def _take_turn(self, target: Target, exchange: Exchange, call: CallContext) -> Turn | None:
@@ -210,6 +225,7 @@ class RequestPath:
         cause: Exception,
         stats: TargetStats,
         call: CallContext,
+        progress: Progress,
         exchange: Exchange | None = None,
     ) -> errors.LodserveError:
         if exchange:
@@ -217,7 +233,22 @@ class RequestPath:
         error = public_error(cause, call.id)
         stats.requests[error.code] += 1
         log_failure(call, stats.name, error, cause)
+        self._report(call, stats, progress, error=error)
         return error if stats is self._stats.unknown else error.within(stats.name)
+
+    def _report(
+        self,
+        call: CallContext,
+        stats: TargetStats,
+        progress: Progress,
+        timings: Timings | None = None,
+        error: errors.LodserveError | None = None,
+    ) -> None:
+        if self.observers:
+            now = perf_counter()
+            record = CallRecord(call, stats.name, now, progress.stages(call, now), timings, error)
+            for observe in self.observers:
+                observe(record)
 
 
 def abandonment(call: CallContext) -> errors.LodserveError:

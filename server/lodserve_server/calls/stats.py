@@ -53,6 +53,7 @@ class TargetStats:
 
 class CallStats:
     def __init__(self) -> None:
+        self.dropped_traces = {"queue_full": 0, "export_failed": 0}
         self.unknown = TargetStats(UNKNOWN_TARGET)
         self.received_bytes = 0
         self.sent_bytes = 0

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from lodserve import Result
 from lodserve_proto.detections import has_text_lines
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_server.cli import detections, tensor_files
@@ -20,7 +21,7 @@ from lodserve_server.cli.connection import (
     timeout_option,
 )
 from lodserve_server.cli.tensor_text import heading, value_lines
-from lodserve_server.cli.terminal import print_json, print_lines
+from lodserve_server.cli.terminal import duration, print_json, print_lines, print_table
 from lodserve_server.pipelines.image_formats import images_in
 
 
@@ -44,6 +45,8 @@ from lodserve_server.pipelines.image_formats import images_in
     help="Save the image with its detections, as .png, .jpg, .webp or .avif.",
 )
 @click.option("--session", metavar="NAME", help="Whose state a tracking pipeline uses.")
+@click.option("--request-id", metavar="ID", help="The call's name in the server's log and traces.")
+@click.option("--timings", is_flag=True, help="Print the time of each stage and step too.")
 @address_option
 @access_options
 @timeout_option
@@ -57,6 +60,8 @@ def call(
     path: Path | None,
     picture: Path | None,
     session: str | None,
+    request_id: str | None,
+    timings: bool,
     address: str | None,
     timeout: float,
     as_json: bool,
@@ -87,7 +92,9 @@ def call(
         if picture and not images:
             raise InvalidArgumentError(f"--draw needs an image, but this call to {target} has none")
         pictures = detections.picture_paths(picture, len(images), files) if picture else []
-        result = client.run(target, inputs, values, outputs=only, session=session)
+        result = client.run(
+            target, inputs, values, outputs=only, session=session, request_id=request_id
+        )
         if path:
             tensor_files.save(path, result)
         found = None
@@ -102,7 +109,8 @@ def call(
             for drawing in zip(pictures, images, found, strict=True):
                 detections.save_picture(*drawing, form, is_text=is_text)
     if as_json:
-        print_json(tensor_files.json_document(result), indent=None)
+        spent = {"timings": result.timings._asdict(), "step_timings": result.step_timings}
+        print_json(tensor_files.json_document(result) | spent, indent=None)
         return
     if found is not None:
         titles = files if len(files) == len(found) else [f"{slot}[{n}]" for n in range(len(found))]
@@ -116,3 +124,14 @@ def call(
         for name, tensor in result.items():
             print_lines([heading(name, tensor), *value_lines(tensor)])
     print_lines(f"Drew {each}" for each in pictures)
+    if timings:
+        _print_timings(result)
+
+
+def _print_timings(result: Result) -> None:
+    rows = []
+    for stage, seconds in result.timings._asdict().items():
+        rows.append((stage, "", duration(seconds)))
+        if stage == "compute":
+            rows += [("", step, duration(spent)) for step, spent in result.step_timings.items()]
+    print_table(("stage", "step", "time"), rows)

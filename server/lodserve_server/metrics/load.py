@@ -42,6 +42,12 @@ class LoadCollector(Collector):
         for reason, count in gate.clients.dropped.items():
             dropped.add_metric([reason], count)
         yield dropped
+        untraced = CounterMetricFamily(
+            "lodserve_dropped_traces", "Calls whose spans were not sent.", labels=["reason"]
+        )
+        for reason, count in backend.stats.dropped_traces.items():
+            untraced.add_metric([reason], count)
+        yield untraced
 
     def _states(self) -> Iterator[Metric]:
         sessions = self._backend.path.sessions

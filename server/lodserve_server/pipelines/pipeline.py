@@ -13,6 +13,7 @@ from lodserve_kernels.signature import Signature
 from lodserve_proto.attributes import Attribute
 from lodserve_proto.errors import InternalError, InvalidArgumentError, LodserveError
 from lodserve_proto.tensor import Tensor, Tensors
+from lodserve_server.context import StepTime
 from lodserve_server.pipelines.findings import Findings
 from lodserve_server.pipelines.memory import Footprint
 from lodserve_server.pipelines.per_image import PerImage, joined
@@ -74,6 +75,8 @@ class Pipeline:
 
     def run(self, run: Run, observe: Observer | None = None) -> dict[str, Tensor]:
         """Runs every step on the calling thread. A run that pauses gives no outputs yet."""
+        for call in run.calls:
+            call.step_seconds, call.step_times = run.step_seconds, run.step_times
         steps: Iterable[tuple[str, Step]] = self.steps.items()
         if run.paused is None:
             values: dict[str, Any] = {name: run.arguments[name] for name in self.signature.inputs}
@@ -114,7 +117,7 @@ class Pipeline:
             if turn and not turn.is_due():
                 run.paused = values
                 return
-            started = perf_counter()
+            run.step_times.append(time := StepTime(name, perf_counter()))
             try:
                 inputs = {slot: _look_up(values, read) for slot, read in step.reads.items()}
                 outputs = self._advance(name, turn, inputs, run) if turn else step.run(inputs, run)
@@ -127,7 +130,8 @@ class Pipeline:
                 if is_ctrl_c(error):
                     raise
                 raise InternalError(f"step {name} failed; the server's log says why") from error
-            run.step_seconds[name] = run.step_seconds.get(name, 0) + perf_counter() - started
+            time.ended = perf_counter()
+            run.step_seconds[name] = run.step_seconds.get(name, 0) + time.ended - time.started
             if observe:
                 observe(name, outputs)
             for slot in outputs:
@@ -138,8 +142,6 @@ class Pipeline:
                 values.pop(key, None)
                 sizes.pop(key, None)
             run.memory.resize(held + sum(sizes.values()), f"step {name}: keeping its outputs")
-        for call in run.calls:
-            call.step_seconds = run.step_seconds
 
     def _results(self, values: Mapping[str, Any]) -> dict[str, Tensor]:
         slots = self.signature.outputs
@@ -167,9 +169,11 @@ class PipelineCall:
     arguments: dict[str, Any]
     outputs: dict[str, Tensor] = field(default_factory=dict)
     turn: Turn | None = None
+    step_seconds: dict[str, float] = field(default_factory=dict)
 
     def __call__(self) -> None:
-        self.outputs = self.pipeline.run(Run(self.arguments, turn=self.turn))
+        run = Run(self.arguments, step_seconds=self.step_seconds, turn=self.turn)
+        self.outputs = self.pipeline.run(run)
 
 
 def _bytes_of(value: Tensor | list[Tensor]) -> int:

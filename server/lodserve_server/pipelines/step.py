@@ -9,7 +9,7 @@ from lodserve_kernels.signature import Slot
 from lodserve_proto.attributes import Attribute
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors
-from lodserve_server.context import CallContext
+from lodserve_server.context import CallContext, StepTime
 from lodserve_server.pipelines.memory import Reservation
 from lodserve_server.pipelines.state import Outputs, StepState, Turn
 
@@ -27,6 +27,7 @@ class Run:
     # While a step cannot check for cancellation itself, another thread may call this to stop it.
     interrupt: Callable[[], None] | None = None
     step_seconds: dict[str, float] = field(default_factory=dict)
+    step_times: list[StepTime] = field(default_factory=list, kw_only=True)
     # Without a turn, each stateful step gets an empty state that is then thrown away.
     turn: Turn | None = None
     # The values of a run that came to a stateful step before its turn. Running it again resumes it.

@@ -1,0 +1,1 @@
+"""Sends each call's spans to an OpenTelemetry collector."""
