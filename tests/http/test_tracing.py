@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from contextlib import closing
 from itertools import pairwise
 
@@ -298,6 +299,25 @@ def test_the_open_inference_protocol_s_id_names_a_call(server, collector):
             infer(ModelInferRequest(model_name="nosuch", id="lost").SerializeToString())
     assert len(collector.wait_for("own\\n" + "x" * 59, 4)) == 4
     assert logged(server, "call failed", "lost")["code"] == "NOT_FOUND"
+
+
+def test_a_call_over_http_continues_its_trace(server, collector):
+    tensor = {"name": "X", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
+    headers = {"Traceparent": f"00-{TRACE}-{PARENT}-01", "X-Request-Id": "http header"}
+
+    def post(body):
+        url = f"{server.http_url}/v2/models/clock/infer"
+        urllib.request.urlopen(urllib.request.Request(url, body.encode(), headers)).close()
+
+    post(json.dumps({"id": "http body", "inputs": [tensor]}))
+    (tree,) = collector.wait_for("http body")
+    assert (tree.span.trace_id.hex(), tree.span.parent_span_id.hex()) == (TRACE, PARENT)
+    assert (tree.names(), tree["compute"].names()) == (STAGES, ["step zero", "step clock"])
+    assert_nested(tree)
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        post("{")
+    refusal.value.close()
+    assert failed(collector.wait_for("http header")[0]) == ["run (unknown)", "receive"]
 
 
 def test_any_string_may_be_an_id(server, client):
