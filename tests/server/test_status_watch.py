@@ -7,7 +7,8 @@ from click.testing import CliRunner
 
 from lodserve_proto.v1.inference_pb2 import StatusResponse
 from lodserve_server.cli import main
-from lodserve_server.cli.activity import activity, percentile_cells, percentiles
+from lodserve_server.cli.activity import activity, percentile_cells
+from lodserve_server.transports.documents import percentiles
 from support.server import LODSERVE, Server
 
 

@@ -7,13 +7,7 @@ from typing import Any
 
 from lodserve_proto.v1.inference_pb2 import StatusResponse, TargetStats
 from lodserve_server.cli.terminal import duration
-
-PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
-
-
-def percentiles(counts: Sequence[int], bounds: Sequence[float]) -> dict[str, float | None]:
-    """Estimates percentiles as Prometheus does: linear in a bucket, capped at the last bound."""
-    return {name: _quantile(share, counts, bounds) for name, share in PERCENTILES.items()}
+from lodserve_server.transports.documents import percentiles
 
 
 def percentile_cells(seconds: dict[str, float | None], bounds: Sequence[float]) -> list[str]:
@@ -74,14 +68,3 @@ def _target(
         "failed_per_second": {code: count / seconds for code, count in sorted(calls.items())},
         "latency_seconds": percentiles([max(new - old, 0) for new, old in pairs], bounds),
     }
-
-
-def _quantile(share: float, counts: Sequence[int], bounds: Sequence[float]) -> float | None:
-    rank = share * sum(counts)
-    if not rank or not bounds:
-        return None
-    for count, lower, upper in zip(counts, [0.0, *bounds], bounds, strict=False):
-        if rank <= count:
-            return lower + (upper - lower) * rank / count
-        rank -= count
-    return bounds[-1]

@@ -8,7 +8,6 @@ from lodserve_kernels import isa
 from lodserve_kernels.registry import OPERATORS, find_operator
 from lodserve_proto.errors import InvalidArgumentError, UnavailableError
 from lodserve_proto.v1.target_pb2 import Target
-from lodserve_server.cli.activity import PERCENTILES
 from lodserve_server.cli.call_arguments import attr_option, lod_option, read_attrs, read_inputs
 from lodserve_server.cli.checkup.box import hottest, read_box
 from lodserve_server.cli.checkup.cases import Case
@@ -17,7 +16,6 @@ from lodserve_server.cli.checkup.timing import time_kernel
 from lodserve_server.cli.checkup.workloads import WORKLOADS
 from lodserve_server.cli.connection import access_options, connected, json_option, timeout_option
 from lodserve_server.cli.terminal import (
-    as_plain,
     duration,
     print_json,
     print_lines,
@@ -26,7 +24,8 @@ from lodserve_server.cli.terminal import (
 )
 from lodserve_server.machine.core_plan import plan_cores
 from lodserve_server.machine.topology import Core
-from lodserve_server.transports.grpc.v1.describe import describe
+from lodserve_server.transports.describe import describe
+from lodserve_server.transports.documents import PERCENTILES, as_plain
 
 FORMAT_VERSION = 1
 

@@ -10,13 +10,13 @@ import click
 import numpy as np
 
 from lodserve_proto.attributes import Attribute, parse_attribute
-from lodserve_proto.codec import DTYPE_CODES
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.v1.target_pb2 import SlotSpec, Target
 from lodserve_proto.wording import shown, unknown_name
 from lodserve_server.cli import tensor_files
-from lodserve_server.json_tensors import from_json, nested_strings, parse_json
+from lodserve_server.json_tensors import from_json, parse_json
+from lodserve_server.transports.slots import as_one, is_for
 
 _JSON_OPENERS = ("[", "{", '"')
 _TENSOR_FILE = re.compile(r"(?P<path>.+\.(?:npy|npz|json))(?::(?P<key>.+))?", re.IGNORECASE)
@@ -40,7 +40,7 @@ def read_inputs(
             inputs.setdefault(name, []).append(tensor)
     for name, tensors in inputs.items():
         if name in slots and not slots[name].is_list:
-            inputs[name] = [_as_one(tensors, slots[name])]
+            inputs[name] = [as_one(tensors, slots[name])]
     _attach_lods(inputs, lods)
     return inputs
 
@@ -49,28 +49,6 @@ def given_files(words: Sequence[str], slot: str) -> list[Path]:
     """Returns the files that the arguments may have put into `slot`, except tensor files."""
     values = [value for name, value in map(split_word, words) if name in (slot, None)]
     return [expanded_path(value) for value in values if _is_file(value) and not _tensor_file(value)]
-
-
-def _as_one(tensors: list[Tensor], slot: SlotSpec) -> Tensor:
-    """Makes one tensor of the values given for a slot.
-
-    Repeated texts and files become a batch. Nested lists of strings become a LoD if the slot needs
-    one.
-    """
-    tensor = tensors[0]
-    if all(each.data.dtype == object and each.data.ndim == 0 for each in tensors):
-        if len(tensors) > 1 or slot.min_rank > 0:
-            tensor = Tensor([each.data.item() for each in tensors])
-    elif len(tensors) > 1:
-        raise InvalidArgumentError(f"input {slot.name} is given twice")
-    if tensor.lod or not (is_for("string", slot) or is_for("bytes", slot)):
-        return tensor
-    if tensor.data.ndim > slot.max_rank == 1:
-        nested = nested_strings(tensor.data.tolist())
-        return tensor if nested is None else nested
-    if tensor.data.ndim == slot.min_lod_levels == 1:
-        return Tensor(tensor.data, [[0, len(tensor.data)]])
-    return tensor
 
 
 def read_attrs(target: Target, words: Sequence[str]) -> dict[str, Attribute]:
@@ -143,14 +121,6 @@ def _only_input(slots: dict[str, SlotSpec], word: str) -> str:
             f"write SLOT=VALUE to say which input {shown(word)} is: {', '.join(slots)}"
         )
     return required[0]
-
-
-def is_for(dtype: str, slot: SlotSpec) -> bool:
-    """Whether the slot is meant for `dtype`.
-
-    A slot that also takes floats is not, since a bare word is more likely a number there.
-    """
-    return DTYPE_CODES[dtype] in slot.dtypes and DTYPE_CODES["float32"] not in slot.dtypes
 
 
 def _tensor(value: str, slot: SlotSpec) -> Tensor:

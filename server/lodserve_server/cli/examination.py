@@ -24,7 +24,7 @@ from lodserve_server.pipelines.loading import FILE_NAME
 from lodserve_server.pipelines.pipeline import Pipeline
 from lodserve_server.pipelines.proving import load_and_prove
 from lodserve_server.pipelines.step import Run
-from lodserve_server.transports.grpc.v1.describe import describe
+from lodserve_server.transports.describe import describe
 
 _WARM_RUNS, _WARM_SECONDS = 5, 1.0
 

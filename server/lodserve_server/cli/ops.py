@@ -9,9 +9,10 @@ from lodserve_proto.dtypes import NUMERIC
 from lodserve_proto.tensor import Tensor, as_tensors
 from lodserve_proto.v1.target_pb2 import Target
 from lodserve_server.cli.connection import access_options, connected, json_option, timeout_option
-from lodserve_server.cli.terminal import as_plain, print_json, print_lines, print_table
+from lodserve_server.cli.terminal import print_json, print_lines, print_table
 from lodserve_server.json_tensors import to_json
-from lodserve_server.transports.grpc.v1.describe import describe
+from lodserve_server.transports.describe import describe
+from lodserve_server.transports.documents import as_plain
 
 
 @click.command()

@@ -14,11 +14,11 @@ from lodserve_proto.v1.target_pb2 import SlotSpec, Target
 from lodserve_server.cli import tensor_files
 from lodserve_server.cli.call_arguments import (
     expanded_path,
-    is_for,
     read_attrs,
     read_inputs,
     split_word,
 )
+from lodserve_server.transports.slots import is_for
 
 # Python's own table lacks these.
 _NEWER_IMAGES = (".webp", ".avif", ".heic", ".heif")

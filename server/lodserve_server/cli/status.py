@@ -5,7 +5,7 @@ import click
 
 from lodserve_proto.v1.inference_pb2 import PipelineStatus, StatusResponse, TargetStats, Worker
 from lodserve_proto.wording import byte_size
-from lodserve_server.cli.activity import PERCENTILES, percentile_cells, percentiles
+from lodserve_server.cli.activity import percentile_cells
 from lodserve_server.cli.connection import (
     access_options,
     address_option,
@@ -14,7 +14,8 @@ from lodserve_server.cli.connection import (
     json_option,
     timeout_option,
 )
-from lodserve_server.cli.terminal import as_plain, duration, print_json, print_lines, print_table
+from lodserve_server.cli.terminal import duration, print_json, print_lines, print_table
+from lodserve_server.transports.documents import PERCENTILES, percentiles, status_document
 
 # A hung server should not leave old figures on the screen for long.
 _WATCH_TIMEOUT = 5.0
@@ -56,10 +57,7 @@ def status(
         state = client.status()
     bounds = state.duration_bounds_seconds
     if as_json:
-        document = as_plain(state)
-        for target in document["targets"]:
-            target["latency_seconds"] = percentiles(target["duration_counts"], bounds)
-        print_json(document)
+        print_json(status_document(state))
         return
     print_lines(
         [

@@ -19,8 +19,9 @@ from lodserve import (
     UnavailableError,
 )
 from lodserve_proto.v1.inference_pb2 import StatusResponse
-from lodserve_server.cli.activity import PERCENTILES, activity, percentile_cells
+from lodserve_server.cli.activity import activity, percentile_cells
 from lodserve_server.cli.terminal import duration, escaped, print_json, print_lines, table_lines
+from lodserve_server.transports.documents import PERCENTILES
 
 _BAR_WIDTH = 20
 

@@ -4,17 +4,12 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import click
-from google.protobuf.message import Message
 from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 from rich.text import Text
-
-from lodserve_proto.codec import DTYPE_NAMES, decode_attribute
-from lodserve_proto.v1 import tensor_pb2
 
 # A pipe gets this width, so that a script finds each row of a table on one line.
 _PIPE_WIDTH = 1000
@@ -77,24 +72,3 @@ def progress_bar(total: float) -> Iterator[Callable[[float, str], None]]:
 
 def print_json(value: object, indent: int | None = 2) -> None:
     click.echo(json.dumps(value, indent=indent))
-
-
-def as_plain(value: Any) -> Any:
-    """A message as dicts and lists. Unlike in protobuf's own JSON, integers stay numbers."""
-    if isinstance(value, tensor_pb2.Attribute):
-        return decode_attribute(value)
-    if isinstance(value, Message):
-        return {field.name: _plain_field(value, field) for field in value.DESCRIPTOR.fields}
-    if isinstance(value, str | int | float):
-        return value
-    if hasattr(value, "items"):
-        return {key: as_plain(item) for key, item in sorted(value.items())}
-    return [as_plain(item) for item in value]
-
-
-def _plain_field(message: Message, field: Any) -> Any:
-    if field.has_presence and not message.HasField(field.name):
-        return None
-    if field.name == "dtypes":
-        return [DTYPE_NAMES.get(code, str(code)) for code in getattr(message, field.name)]
-    return as_plain(getattr(message, field.name))

@@ -24,7 +24,7 @@ from lodserve_server.pipelines.step import Run
 from lodserve_server.pipelines.steps.model import ModelStep
 from lodserve_server.pipelines.steps.operator import OperatorStep
 from lodserve_server.pipelines.table import inside
-from lodserve_server.transports.grpc.v1.describe import describe
+from lodserve_server.transports.describe import describe
 
 _MOST_SAMPLES = 200
 _MOST_FEED_BYTES = 256 << 20

@@ -1,22 +1,17 @@
 """lodserve.v1.InferenceService."""
 
-import time
-
-from lodserve_kernels import isa
 from lodserve_proto import codec
 from lodserve_proto.constants import LONGEST_TIMEOUT_SECONDS
 from lodserve_proto.errors import LodserveError
 from lodserve_proto.v1 import inference_pb2 as pb
-from lodserve_server.about import version
 from lodserve_server.calls.backend import Backend
 from lodserve_server.calls.regions import RegionAccess
-from lodserve_server.calls.stats import BOUNDS_SECONDS
 from lodserve_server.calls.streams import Frame, Framing
-from lodserve_server.transports.board_status import board_status
+from lodserve_server.transports.describe import describe
 from lodserve_server.transports.grpc.methods import Method, inference, inference_stream, query
 from lodserve_server.transports.grpc.screening import field_mask, peek
-from lodserve_server.transports.grpc.v1.describe import describe
 from lodserve_server.transports.grpc.v1.run_exchange import RunExchange
+from lodserve_server.transports.status import Status
 
 _FRAME_OPTIONS = field_mask(
     pb.RunStreamRequest, "timeout_seconds", "latest", "wants_receipt", "skipped"
@@ -31,17 +26,15 @@ class InferenceService:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._limits = backend.settings.limits
-        self._started = time.monotonic()
-        self._version = version()
 
     def methods(self) -> dict[str, Method]:
-        gate = self._backend.gate
+        gate, status = self._backend.gate, Status(self._backend)
         return {
             "Run": inference(self._backend.path, self._exchange),
             "RunStream": inference_stream(self._backend.streams, Framing(self._frame, _failure)),
             "ListTargets": query(gate, pb.ListTargetsRequest, self._list_targets),
             "Describe": query(gate, pb.DescribeRequest, self._describe),
-            "Status": query(gate, pb.StatusRequest, self._status),
+            "Status": query(gate, pb.StatusRequest, lambda request: status.now()),
         }
 
     def _exchange(self, message: bytes, peer: str) -> RunExchange:
@@ -70,54 +63,6 @@ class InferenceService:
     def _describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         target = self._backend.catalog.find(request.target)
         return pb.DescribeResponse(target=describe(target.kind, target.signature))
-
-    def _status(self, request: pb.StatusRequest) -> pb.StatusResponse:
-        backend, plan = self._backend, self._backend.cores.plan
-        states = backend.path.sessions.usage()
-        return pb.StatusResponse(
-            version=self._version,
-            isa=isa.current(),
-            uptime_seconds=time.monotonic() - self._started,
-            core_plan=pb.CorePlan(
-                choice=plan.choice,
-                reason=plan.reason,
-                allowed_cpus=[core.cpu for core in plan.allowed],
-                quota_cpus=plan.quota,
-            ),
-            workers=[
-                {field: getattr(worker, field) for field in pb.Worker.DESCRIPTOR.fields_by_name}
-                for worker in backend.cores.pool.workers()
-            ],
-            queue_depth=backend.scheduler.queue_depth(),
-            in_flight=backend.gate.in_flight,
-            session_states=states.sessions,
-            stream_states=states.streams,
-            state_bytes=states.nbytes,
-            **board_status(),
-            targets=[
-                pb.TargetStats(
-                    target=stats.name,
-                    requests=stats.requests,
-                    duration_counts=stats.duration.counts,
-                    duration_sum_seconds=stats.duration.sum,
-                )
-                for stats in backend.stats.called()
-            ],
-            duration_bounds_seconds=BOUNDS_SECONDS,
-            pipelines=[
-                pb.PipelineStatus(
-                    name=name,
-                    ready=bool(state.loaded_at),
-                    error=state.error,
-                    loaded_at=state.loaded_at,
-                    version=state.version,
-                    warnings=state.warnings,
-                    resident_bytes=state.footprint.resident_bytes,
-                    working_bytes=state.footprint.working_bytes,
-                )
-                for name, state in sorted(backend.pipelines.items())
-            ],
-        )
 
 
 def _failure(exchange: RunExchange, error: LodserveError) -> bytes:
