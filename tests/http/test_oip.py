@@ -307,7 +307,7 @@ MISTAKES = {
     "X: holds None": {"inputs": [tensor([None])]},
     "X: give exactly one of data": {"inputs": [X | {"data": None}]},
     "X: binary_data_size = 8, but 0 bytes": {"inputs": [tensor(None, binary_data_size=8)]},
-    "not valid base64": {"inputs": [tensor(["?"], "BYTES", content_type="base64")]},
+    "X: '?' is not base64": {"inputs": [tensor(["?"], "BYTES", content_type="base64")]},
     "attribute axis holds {}": {"inputs": [X], "parameters": {"axis": {}}},
     "unknown attribute 'axes'": {"inputs": [X], "parameters": {"axes": 0}},
     "binary_data_output = 1": {"inputs": [X], "parameters": {"binary_data_output": 1}},

@@ -1,6 +1,5 @@
 """Decodes the tensors of an inference request, once a transport has taken them apart."""
 
-import binascii
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -37,15 +36,6 @@ def decode_inputs(
         except InvalidArgumentError as error:
             raise error.within(name) from None
     return conventions.join_inputs(arrays)
-
-
-def from_base64(items: Sequence[str | bytes]) -> list[bytes]:
-    """MLServer's and MIME's encoders may break the lines, so line ends are allowed."""
-    try:
-        encoded = [item.encode("ascii") if isinstance(item, str) else item for item in items]
-        return [binascii.a2b_base64(e.translate(None, b"\r\n"), strict_mode=True) for e in encoded]
-    except ValueError as error:
-        raise InvalidArgumentError(f"the data is not valid base64: {error}") from None
 
 
 def _decode(given: Input, part: Part, counter: PackedItemCounter, shared: RegionAccess) -> Array:

@@ -1,5 +1,6 @@
 """Decodes a ModelInferRequest and encodes its ModelInferResponse."""
 
+import binascii
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -25,7 +26,7 @@ from lodserve_server.transports.counting import PackedItemCounter
 from lodserve_server.transports.grpc.screening import field_mask, peek, screen
 from lodserve_server.transports.oip import conventions
 from lodserve_server.transports.oip.conventions import DATATYPES, Parameters, Part
-from lodserve_server.transports.oip.inputs import Input, decode_inputs, from_base64
+from lodserve_server.transports.oip.inputs import Input, decode_inputs
 from lodserve_server.transports.oip.outputs import FlatOutput, RequestedOutputs
 from lodserve_server.transports.oip.shared_memory import REGION
 
@@ -211,10 +212,21 @@ def _input(
             and conventions.takes_images(part.slot)
             and conventions.is_base64(parameters)
         ):
-            return payload.from_values(from_base64(array.ravel().tolist()), dtype, shape)
+            return payload.from_values(_from_base64(array), dtype, shape)
         return array
 
     return Input(tensor.name, tensor.datatype, tensor.shape, parameters, read)
+
+
+def _from_base64(files: Array) -> list[bytes]:
+    """Line ends are allowed, since MIME's encoders break their lines."""
+    try:
+        return [
+            binascii.a2b_base64(file.translate(None, b"\r\n"), strict_mode=True)
+            for file in files.flat
+        ]
+    except ValueError as error:
+        raise InvalidArgumentError(f"the data is not base64: {error}") from None
 
 
 def _from_contents(contents: InferTensorContents, dtype: str, shape: tuple[int, ...]) -> Array:

@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import orjson
@@ -12,19 +13,20 @@ from lodserve_proto import payload
 from lodserve_proto.attributes import Attribute
 from lodserve_proto.codec import Timings
 from lodserve_proto.dtypes import Array
-from lodserve_proto.errors import InvalidArgumentError
+from lodserve_proto.errors import InvalidArgumentError, LodserveError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_server.calls.backend import Backend
+from lodserve_server.calls.catalog import Catalog
 from lodserve_server.calls.regions import RegionAccess
 from lodserve_server.calls.reply import Layout, Reply
 from lodserve_server.context import Session
-from lodserve_server.transports.counting import PackedItemCounter
 from lodserve_server.transports.http.json_reading import read_json
 from lodserve_server.transports.http.json_writing import write_json
 from lodserve_server.transports.http.link import HttpLink
 from lodserve_server.transports.http.oip.request import (
     BINARY_SIZE,
     JSON_LENGTH,
+    InferRequest,
     RequestReader,
     field,
     json_length,
@@ -51,17 +53,17 @@ class InferExchange:
     @classmethod
     async def read(cls, backend: Backend, link: HttpLink, body: bytes) -> "InferExchange":
         end = json_length(link.request.headers.get(JSON_LENGTH), body)
-        document = await read_json(body, backend.settings.limits, link.claim, end)
-        return cls(backend, link, body, document, end)
+        limits = backend.settings.limits
+        document = await read_json(body, limits, link.claim, end)
+        is_image = partial(_is_image, backend.catalog, link.params["name"])
+        reader = RequestReader(memoryview(body)[end:], limits, link.claim, is_image)
+        return cls(backend, link, body, await reader.read(document))
 
     def __init__(
-        self, backend: Backend, link: HttpLink, body: bytes, document: Any, json_end: int
+        self, backend: Backend, link: HttpLink, body: bytes, request: InferRequest
     ) -> None:
-        self.message = body
+        self.message, self._request = body, request
         self._backend, self._link, self._limits = backend, link, backend.settings.limits
-        self._counter = PackedItemCounter(self._limits)
-        reader = RequestReader(memoryview(body)[json_end:], self._limits, self._counter)
-        self._request = reader.read(document)
         # A reply with data in its JSON is written last, in `respond`. Others are in `reply`.
         self._document: dict[str, Any] | None = None
         self._binary: list[bytes | memoryview] = []
@@ -81,7 +83,7 @@ class InferExchange:
         conventions.check_version(self._link.params.get("version", ""))
         target = backend.catalog.find(self.target_name())
         shared = RegionAccess(backend.regions, self._link.peer)
-        inputs = decode_inputs(request.inputs, target.signature, self._counter, shared)
+        inputs = decode_inputs(request.inputs, target.signature, request.counter, shared)
         self._outputs = RequestedOutputs(request.outputs, target, self._limits, shared)
         self._hints = dict(request.outputs)
         self._all_binary = field(request.parameters, "binary_data_output", bool, False)
@@ -192,3 +194,11 @@ class InferExchange:
                 'the parameter "binary_data": true or "content_type": "base64"'
             ) from None
         return {"data": payload.from_values(texts, "string", data.shape)}
+
+
+def _is_image(catalog: Catalog, model: str, name: str) -> bool:
+    try:
+        slot = conventions.part_named(name, catalog.find(model).signature.inputs, "input").slot
+    except LodserveError:
+        return False  # The request path reports this, and counts it.
+    return conventions.takes_images(slot)

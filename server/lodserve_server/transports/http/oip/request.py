@@ -1,20 +1,22 @@
 """An inference request's body: JSON, and after it the data of Triton's binary extension."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from lodserve_kernels.limits import Limits
 from lodserve_proto import payload
-from lodserve_proto.dtypes import TEXT, Array
+from lodserve_proto.dtypes import TEXT, Array, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.wording import plain, shown
+from lodserve_server.calls.exchange import Claim
 from lodserve_server.json_tensors import from_json
 from lodserve_server.transports.counting import COUNTERS, PackedItemCounter
+from lodserve_server.transports.http.base64_reading import read_base64_array
 from lodserve_server.transports.oip import conventions
 from lodserve_server.transports.oip.conventions import Parameters, Part
-from lodserve_server.transports.oip.inputs import Input, from_base64
+from lodserve_server.transports.oip.inputs import Input
 from lodserve_server.transports.oip.shared_memory import REGION
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -58,21 +60,26 @@ class InferRequest(NamedTuple):
     parameters: Parameters
     inputs: list[Input]
     outputs: list[tuple[str, Parameters]]
+    counter: PackedItemCounter
 
 
 class RequestReader:
     """Checks a request's fields. It ignores unknown ones, since clients add their own."""
 
-    def __init__(self, binary: memoryview, limits: Limits, counter: PackedItemCounter) -> None:
-        self._binary, self._limits, self._counter = binary, limits, counter
+    def __init__(
+        self, binary: memoryview, limits: Limits, claim: Claim, is_image: Callable[[str], bool]
+    ) -> None:
+        self._binary, self._limits, self._claim, self._is_image = binary, limits, claim, is_image
+        self._counter = PackedItemCounter(limits)
         self._header_size = 0
 
-    def read(self, document: Any) -> InferRequest:
+    async def read(self, document: Any) -> InferRequest:
         request = InferRequest(
             self._counted(field(document, "id", str, "")),
             self._parameters(document),
-            [self._input(name, each) for name, each in self._named(document, "inputs", None)],
+            [await self._input(name, each) for name, each in self._named(document, "inputs", None)],
             [(name, self._parameters(each)) for name, each in self._named(document, "outputs", [])],
+            self._counter,
         )
         if self._binary:
             raise InvalidArgumentError(
@@ -110,7 +117,7 @@ class RequestReader:
             raise self._limits.refusal(*COUNTERS["header"])
         return value
 
-    def _input(self, name: str, tensor: Any) -> Input:
+    async def _input(self, name: str, tensor: Any) -> Input:
         try:
             datatype = self._counted(field(tensor, "datatype", str))
             shape, parameters = field(tensor, "shape", list), self._parameters(tensor)
@@ -121,22 +128,21 @@ class RequestReader:
                 raise InvalidArgumentError(
                     f"give exactly one of data and the parameters {BINARY_SIZE} and {REGION}"
                 )
+            if datatype == "BYTES" and data is not None:
+                data = _from_data(data, "string", payload.checked_shape(shape))
+                self._counter.add_strings(data.size)
+                if conventions.is_base64(parameters) or self._is_image(name):
+                    data = await read_base64_array(data, self._claim)
         except InvalidArgumentError as error:
             raise error.within(plain(name)) from None
-        counter, is_marked = self._counter, conventions.is_base64(parameters)
+        count_strings = self._counter.add_strings
 
         def read(
             part: Part, dtype: str, shape: tuple[int, ...], shared: memoryview | None
         ) -> Array:
             if (raw := binary if shared is None else shared) is not None:
-                return payload.from_raw(raw, dtype, shape, counter.add_strings)
-            given = "string" if dtype in TEXT else dtype
-            array = from_json({"dtype": given, "shape": list(shape), "data": data}).data
-            if dtype not in TEXT:
-                return array
-            counter.add_strings(array.size)
-            is_base64 = is_marked or conventions.takes_images(part.slot)
-            return _as_text(array, dtype, is_base64=is_base64)
+                return payload.from_raw(raw, dtype, shape, count_strings)
+            return _as_text(data, dtype) if dtype in TEXT else _from_data(data, dtype, shape)
 
         return Input(name, datatype, shape, parameters, read)
 
@@ -153,11 +159,15 @@ class RequestReader:
         return left[:size]
 
 
-def _as_text(strings: Array, dtype: str, *, is_base64: bool) -> Array:
-    if dtype == "string" and not is_base64:
-        return strings
-    texts = strings.ravel().tolist()
-    items: list[Any] = from_base64(texts) if is_base64 else [text.encode() for text in texts]
-    if dtype == "string":
-        items = [payload.decoded_text(item, index) for index, item in enumerate(items)]
-    return payload.from_values(items, dtype, strings.shape)
+def _from_data(data: Any, dtype: str, shape: tuple[int, ...]) -> Array:
+    return from_json({"dtype": dtype, "shape": list(shape), "data": data}).data
+
+
+def _as_text(array: Array, dtype: str) -> Array:
+    """Converts between strings and their UTF-8."""
+    if dtype_name(array) == dtype:
+        return array
+    if dtype == "bytes":
+        return payload.from_values([text.encode() for text in array.flat], dtype, array.shape)
+    texts = [payload.decoded_text(item, index) for index, item in enumerate(array.flat)]
+    return payload.from_values(texts, dtype, array.shape)

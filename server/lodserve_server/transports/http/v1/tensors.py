@@ -1,7 +1,6 @@
 """Turns a file, a text or a JSON value into the tensors of one input."""
 
 import asyncio
-import binascii
 import io
 import math
 import re
@@ -20,16 +19,15 @@ from lodserve_proto.wording import shown
 from lodserve_server.calls.exchange import Claim
 from lodserve_server.json_tensors import from_json
 from lodserve_server.transports.counting import COUNTERS
+from lodserve_server.transports.http.base64_reading import read_base64, read_base64_array
 from lodserve_server.transports.http.forms import SHAPE_HEADER, Field
-from lodserve_server.transports.http.json_reading import PIECE, read_json
+from lodserve_server.transports.http.json_reading import read_json
 from lodserve_server.transports.slots import is_for
 
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s{0,1000}[\[{]")
 # No image file begins like this.
 _BASE64_START = re.compile(rb"data:|[A-Za-z0-9+/]{32}")
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 _SHAPE = re.compile(r"\[?\s*\d{1,12}(?:\s*,\s*\d{1,12}){0,31}\s*\]?")
-_ITEMS_AT_ONCE = 512
 
 
 def is_json(data: bytes) -> bool:
@@ -58,7 +56,7 @@ class TensorReader:
         if is_for("string", slot) and (field.is_file or not is_json(data)):
             return [_scalar(self._text(data))]
         if is_image and _BASE64_START.match(data):
-            return [_scalar(await self._from_base64(self._text(data)))]
+            return [_scalar(await read_base64(self._text(data), self._claim))]
         if is_for("bytes", slot) and not is_json(data):
             return [_scalar(data)]
         if b"\0" in data[:1024]:
@@ -95,14 +93,7 @@ class TensorReader:
             return tensor
         if not is_base64 and (dtype or is_for("string", slot) or not is_for("bytes", slot)):
             return tensor
-        files = np.empty(tensor.data.size, TEXT_DTYPES["bytes"])
-        unpaused = 0
-        for index, text in enumerate(tensor.data.flat):
-            files[index] = await self._from_base64(text)
-            if (unpaused := unpaused + len(text) + PIECE // _ITEMS_AT_ONCE) > PIECE:
-                unpaused = 0
-                await asyncio.sleep(0)
-        return trusted_tensor(files.reshape(tensor.data.shape), tensor.lod)
+        return trusted_tensor(await read_base64_array(tensor.data, self._claim), tensor.lod)
 
     def _count(self, tensor: Tensor) -> None:
         self._values += sum(map(len, tensor.lod))
@@ -121,27 +112,6 @@ class TensorReader:
             return data.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise InvalidArgumentError(f"takes text, but byte {error.start} is not UTF-8") from None
-
-    async def _from_base64(self, text: str) -> bytes:
-        """Takes a data: URL too, and lines as the program `base64` breaks them."""
-        self._claim(len(text))
-        start = prefix.end() if (prefix := _DATA_URL.match(text)) else 0
-        file, rest = io.BytesIO(), b""
-        try:
-            for at in range(start, len(text), 4 * PIECE):
-                if at > start:
-                    await asyncio.sleep(0)
-                rest += text[at : at + 4 * PIECE].encode("ascii").translate(None, b" \r\n")
-                whole = len(rest) // 4 * 4
-                file.write(binascii.a2b_base64(rest[:whole], strict_mode=True))
-                rest = rest[whole:]
-            file.write(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
-        except ValueError:
-            raise InvalidArgumentError(
-                f"{shown(text[:100])} is not base64; send the file's content, "
-                "since the server opens no path or URL"
-            ) from None
-        return file.getvalue()
 
 
 def _scalar(item: str | bytes) -> Tensor:
