@@ -29,20 +29,22 @@ async def read_body(request: BaseRequest, most: int, limit_name: str) -> bytes:
     if headers.get("Expect", "").lower() == "100-continue" and request.version >= HttpVersion11:
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    # Unlike a list of pieces, the buffer becomes the result without a copy.
-    body, received = io.BytesIO(), 0
-    while piece := await content.readany():
-        received += len(piece)
+    # Unlike a list of pieces, the buffer becomes the result without a copy. It is closed because
+    # an error's traceback may keep this frame until the next garbage collection.
+    with io.BytesIO() as body:
+        received = 0
+        while piece := await content.readany():
+            received += len(piece)
+            if inflater:
+                await inflater.inflate(piece, body, most)
+            else:
+                body.write(piece)
+            if max(received, body.tell()) > most:
+                what = "the inflated body" if inflater else "the body"
+                raise TooLargeError(f"{what} is larger than {limit_name}, {byte_size(most)}")
         if inflater:
-            await inflater.inflate(piece, body, most)
-        else:
-            body.write(piece)
-        if max(received, body.tell()) > most:
-            what = "the inflated body" if inflater else "the body"
-            raise TooLargeError(f"{what} is larger than {limit_name}, {byte_size(most)}")
-    if inflater:
-        inflater.check_end()
-    return body.getvalue()
+            inflater.check_end()
+        return body.getvalue()
 
 
 class _Inflater:
