@@ -15,8 +15,8 @@ _INFLATED_AT_ONCE = 256 * 1024
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
-async def read_body(request: BaseRequest, most: int, limit_name: str) -> bytes:
-    """A client that waits for `100 Continue` sends nothing if its headers are refused."""
+async def read_body(request: BaseRequest, most: int, limit_name: str, head: bytes = b"") -> bytes:
+    """`head` is the part that has been read already."""
     headers, content = request.headers, request.content
     if (length := request.content_length) and length > most:
         raise TooLargeError(
@@ -24,16 +24,17 @@ async def read_body(request: BaseRequest, most: int, limit_name: str) -> bytes:
         )
     encoding = headers.get("Content-Encoding", "identity").lower()
     if encoding == "identity" and length and content.is_eof():
-        return content.read_nowait()
+        return head + content.read_nowait()
     inflater = None if encoding == "identity" else _Inflater(encoding)
-    if headers.get("Expect", "").lower() == "100-continue" and request.version >= HttpVersion11:
-        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    if not head:
+        await send_continue(request)
 
     # Unlike a list of pieces, the buffer becomes the result without a copy. It is closed because
     # an error's traceback may keep this frame until the next garbage collection.
     with io.BytesIO() as body:
         received = 0
-        while piece := await content.readany():
+        while piece := head or await content.readany():
+            head = b""
             received += len(piece)
             if inflater:
                 await inflater.inflate(piece, body, most)
@@ -45,6 +46,13 @@ async def read_body(request: BaseRequest, most: int, limit_name: str) -> bytes:
         if inflater:
             inflater.check_end()
         return body.getvalue()
+
+
+async def send_continue(request: BaseRequest) -> None:
+    """A client that waits for this sends no body if its headers are refused."""
+    expects = request.headers.get("Expect", "").lower() == "100-continue"
+    if expects and request.version >= HttpVersion11:
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
 class _Inflater:

@@ -7,7 +7,8 @@ with a traceback, and does not tell a handler that its body is malformed.
 import asyncio
 import logging
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 from time import monotonic
 from typing import Any, cast
@@ -74,6 +75,15 @@ class Connection(web.RequestHandler):
         tls = self._socket and self._socket.get_extra_info("ssl_object")
         der = tls and tls.getpeercert(binary_form=True)
         return ssl.DER_cert_to_PEM_cert(der).encode() if der else b""
+
+    @contextmanager
+    def as_waiting(self) -> Iterator[None]:
+        """Meanwhile the listener may close it, like one whose headers are slow to arrive."""
+        self.since, self.is_answering, self.is_kept_alive = monotonic(), False, False
+        try:
+            yield
+        finally:
+            self.is_answering = True
 
     def note_answered(self) -> None:
         self.since, self.is_answering = monotonic(), False

@@ -11,6 +11,7 @@ from lodserve_server.calls.exchange import Claim
 from lodserve_server.context import CallContext
 from lodserve_server.transports.http.bodies import read_body
 from lodserve_server.transports.http.connection import Connection
+from lodserve_server.transports.http.form_tokens import FormToken
 
 
 class HttpLink:
@@ -24,6 +25,7 @@ class HttpLink:
 
     __slots__ = (
         "_after_reply",
+        "_head",
         "_task",
         "_timer",
         "body_limit",
@@ -41,9 +43,11 @@ class HttpLink:
         connection: Connection,
         params: Mapping[str, str],
         max_message_size: int,
+        form: FormToken,
     ) -> None:
         self.request = request
         self.params = params
+        token, self._head = form
         self.peer = connection.peer
         self.body_limit = max_message_size, "--max-message-size"
         self.interruption: LodserveError | None = None
@@ -56,13 +60,14 @@ class HttpLink:
         # on a machine, however many connections it has.
         caller = f"{connection.address} {headers.get('User-Agent', '')}"
         self.call = CallContext(
-            caller, timeout, lambda: metadata(headers), 0, connection.certificate
+            caller, timeout, lambda: metadata(headers, token), 0, connection.certificate
         )
         if timeout is not None:
             self._timer = asyncio.get_running_loop().call_later(timeout, self._expire)
 
     def read(self) -> Awaitable[bytes]:
-        return read_body(self.request, *self.body_limit)
+        head, self._head = self._head, b""
+        return read_body(self.request, *self.body_limit, head)
 
     async def write(self, message: bytes) -> None:
         raise NotImplementedError("HTTP carries no streams")
@@ -94,9 +99,10 @@ class HttpLink:
         self.cancel(DeadlineExceededError("the deadline passed (Lodserve-Timeout)"))
 
 
-def metadata(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+def metadata(headers: Mapping[str, str], form_token: str = "") -> list[tuple[str, str]]:
     """The headers in gRPC's form, with names in lower case."""
-    return [(name.lower(), value) for name, value in headers.items()]
+    pairs = [(name.lower(), value) for name, value in headers.items()]
+    return [*pairs, ("authorization", f"Bearer {form_token}")] if form_token else pairs
 
 
 def _seconds(text: str) -> float:

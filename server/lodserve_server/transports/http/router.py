@@ -18,6 +18,7 @@ from lodserve_server.logs import fields
 from lodserve_server.settings import Settings
 from lodserve_server.transports.http.connection import Connection
 from lodserve_server.transports.http.counts import UNKNOWN_ROUTE, HttpCounts
+from lodserve_server.transports.http.form_tokens import NO_FORM_TOKEN, FormToken, FormTokens
 from lodserve_server.transports.http.link import HttpLink, metadata
 from lodserve_server.transports.http.origins import Origins, cors_headers, preflight_headers
 from lodserve_server.transports.http.responses import (
@@ -58,6 +59,7 @@ class Router:
         self._settings = settings
         self._origins = Origins(settings)
         self._tokens = tokens
+        self._form_tokens = FormTokens()
         self._stopping = stopping
         self._counts = counts
         self._links: set[HttpLink] = set()
@@ -77,12 +79,16 @@ class Router:
         link, status, headers = None, _CLIENT_WENT_AWAY, dict(_EVERY_RESPONSE)
         try:
             try:
-                if self._screen(request, connection, key, route, headers):
+                form = NO_FORM_TOKEN
+                if self._tokens and route and route.token_field:
+                    form = await self._form_token(request, connection, route.token_field)
+                if self._screen(request, connection, key, route, form.token, headers):
                     response = Response(b"", status=204)
                 elif route is None:
                     raise self._no_route(request)
                 else:
-                    link = HttpLink(request, connection, params, self._settings.max_message_size)
+                    most = self._settings.max_message_size
+                    link = HttpLink(request, connection, params, most, form)
                     response = await self._answer(route, link)
             except errors.LodserveError as error:
                 response = error_response(error, route.error_fields if route else {})
@@ -99,12 +105,21 @@ class Router:
             connection.note_answered()
             self._counts.handled[key, status] += 1
 
+    async def _form_token(
+        self, request: web.BaseRequest, connection: Connection, field: str
+    ) -> FormToken:
+        if "Authorization" in request.headers:
+            return NO_FORM_TOKEN
+        with connection.as_waiting():
+            return await self._form_tokens.find(request, field)
+
     def _screen(
         self,
         request: web.BaseRequest,
         connection: Connection,
         key: str,
         route: Route | None,
+        form_token: str,
         reply_headers: dict[str, str],
     ) -> bool:
         """Refuses a request for its headers, or returns whether it is a browser's preflight."""
@@ -119,7 +134,9 @@ class Router:
                     return True
             if is_open or route is None:
                 return False
-            if self._tokens and (why := self._tokens.objection(metadata(headers))):
+            if self._tokens and (why := self._tokens.objection(metadata(headers, form_token))):
+                if route.token_field and not form_token:
+                    why += f", or as the field {route.token_field} in the form's first 4 MiB"
                 raise errors.UnauthenticatedError(why.replace("the metadata", "the header"))
             if len(self._links) >= self._most_requests:
                 raise errors.OverloadedError(

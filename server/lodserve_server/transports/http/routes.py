@@ -21,6 +21,7 @@ class Route(NamedTuple):
     answer: Callable[[HttpLink], Awaitable[Response]]
     is_open: bool  # An open route needs no token.
     error_fields: Mapping[str, object]  # Its errors have these beside "error" and "code".
+    token_field: str = ""  # The field of a form that may hold the token.
 
 
 Routes: TypeAlias = Mapping[str, Route]

@@ -15,10 +15,11 @@ from lodserve_server.transports.http.listener import Listener, bind
 from lodserve_server.transports.http.oip import service as oip
 from lodserve_server.transports.http.router import Router
 from lodserve_server.transports.http.routes import Routes
+from lodserve_server.transports.http.v1 import deepstack
 from lodserve_server.transports.http.v1 import service as v1
 
 # Each module of routes has its `routes` here.
-_GROUPS: list[Callable[[Backend], Routes]] = [v1.routes, oip.routes]
+_GROUPS: list[Callable[[Backend], Routes]] = [v1.routes, deepstack.routes, oip.routes]
 
 
 class HttpServer(NamedTuple):
