@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from itertools import chain
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,7 @@ def flattened(nested: Any) -> tuple[list[int], list[Any], set[type]]:
     """The shape of nested lists as far as they are regular, the items there, and their types."""
     shape: list[int] = []
     items = [nested]
-    while (types := set(map(type, items))) == {list} and len(set(map(len, items))) == 1:
+    while (types := _types(items)) == {list} and len(set(map(len, items))) == 1:
         if len(shape) == MOST_DEPTH:
             raise too_deep()
         shape.append(len(items[0]))
@@ -105,6 +106,13 @@ def flattened(nested: Any) -> tuple[list[int], list[Any], set[type]]:
 
 def too_deep() -> InvalidArgumentError:
     return InvalidArgumentError(f"the JSON is nested more than {MOST_DEPTH} deep")
+
+
+def _types(items: list[Any]) -> set[type]:
+    # The items usually share one type, and counting it takes half as long as building a set.
+    if items and countOf(map(type, items), first := type(items[0])) == len(items):
+        return {first}
+    return set(map(type, items))
 
 
 def _hint(error: json.JSONDecodeError) -> str:

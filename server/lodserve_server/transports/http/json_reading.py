@@ -7,6 +7,7 @@ piece's numbers are packed into an array before the next is read.
 
 import asyncio
 import re
+import struct
 from codecs import BOM_UTF8
 from typing import Any
 
@@ -235,5 +236,6 @@ def _numbers(shape: list[int], items: list[Any], types: set[type]) -> Array | No
         items = [NOT_FINITE.get(item, item) for item in items]
         types = set(map(type, items))
     if types == {float}:
-        return np.fromiter(items, np.float64, len(items)).reshape(shape)
+        # struct converts floats twice as fast as NumPy.
+        return np.ndarray(shape, np.float64, struct.pack(f"{len(items)}d", *items))
     return as_array(items).reshape(shape) if types <= {int, float} or types == {bool} else None
