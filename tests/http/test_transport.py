@@ -16,6 +16,7 @@ import pytest
 
 from support.http_calls import call, connect, curl, head, receive, send, tensor_body
 from support.memory import peak_resident
+from support.metrics import documented_metrics, exported_metrics
 from support.pipelines import write_pipeline
 from support.server import DEFAULTS, LODSERVE, Server, wait_until
 
@@ -411,6 +412,14 @@ def test_routes_are_counted_under_bounded_labels(site):
     wait_until(lambda: [b - a for a, b in zip(before, counts(), strict=True)] == [2, 1, 1, 1, 1])
     assert "made-up" not in site.scrape()
     assert "PURGE" not in site.scrape()
+
+
+def test_the_reference_lists_the_metrics_of_http(site):
+    def of_http(metrics):
+        return {name: metrics[name] for name in metrics if "_http_" in name}
+
+    call(site, RUN, ZERO)
+    assert of_http(documented_metrics()) == of_http(exported_metrics(site)) != {}
 
 
 def test_the_metrics_port_knows_only_its_own_paths(site):

@@ -1,5 +1,3 @@
-import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -8,12 +6,12 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
-from prometheus_client.parser import text_string_to_metric_families
 
 import lodserve
 from lodserve_server.about import version
 from lodserve_server.metrics.board import BoardCollector
 from support.board import command_on, make_hot_board
+from support.metrics import documented_metrics, exported_metrics
 from support.pipelines import write_pipeline
 from support.server import Server, wait_until
 from support.slow import slow_call
@@ -127,17 +125,6 @@ def test_what_the_system_lacks_has_no_series(tmp_path):
 
 
 def test_the_reference_lists_exactly_the_exported_metrics_and_labels(hot):
-    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
-    documented = {
-        name: (kind, set(re.findall(r"\w+", labels)))
-        for name, kind, labels in re.findall(r"^\| `([a-z_]+)` \| (\w+) \|(.*?)\|", page, re.M)
-    }
-    exported = {
-        family.name + "_total" * (family.type == "counter"): (
-            family.type,
-            set(family.samples[0].labels) - {"le"},
-        )
-        for family in text_string_to_metric_families(hot.scrape())
-        if not family.name.startswith("process_")
-    }
-    assert documented == exported
+    # tests/http checks HTTP's, which need its extra.
+    documented = {k: v for k, v in documented_metrics().items() if "_http_" not in k}
+    assert documented == exported_metrics(hot)
