@@ -52,7 +52,7 @@ check-monitoring: build $(VENV)/.group-test ## Check the metrics, alerts and das
 	$(BIN)/pytest tests/deploy/test_monitoring.py $(ARGS)
 
 .PHONY: check-deploy
-check-deploy: build $(VENV)/.group-test ## Validate deploy/, and fail servers behind HAProxy
+check-deploy: build $(VENV)/.group-test $(VENV)/.group-test-models ## Validate deploy/, and fail servers behind HAProxy
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
 .PHONY: check-models

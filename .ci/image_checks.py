@@ -158,7 +158,7 @@ def test_contents(image, root):
         if package.name != "lodserve"
     }
     assert installed <= set((ROOT / "deploy/image/constraints.txt").read_text().split("\n"))
-    for extra in ("onnxruntime", "pyyaml", "tokenizers"):
+    for extra in ("onnxruntime", "pyyaml", "tokenizers", "aiohttp", "orjson"):
         assert any(name.startswith(extra) for name in installed) == (image.target != "slim")
     for extra in ("openvino", "ncnn", "ai-edge-litert", "onnx", "tomlkit"):
         assert any(name.startswith(f"{extra}==") for name in installed) == (image.target == "full")
@@ -182,7 +182,7 @@ def test_our_libraries_load_on_64k_pages_and_so_on_smaller_ones(root):
 def test_the_models_extra_works_and_nothing_lacks_bytecode(image):
     image.run_python("""
 import io, os, sys, numpy, onnxruntime, onnxruntime.datasets, PIL.Image, lodserve_server.server
-import tokenizers, yaml
+import lodserve_server.transports.http.server, tokenizers, yaml
 
 model = onnxruntime.InferenceSession(onnxruntime.datasets.get_example("sigmoid.onnx"))
 assert numpy.allclose(model.run(None, {"x": numpy.zeros((3, 4, 5), "f")})[0], 0.5)
@@ -266,6 +266,7 @@ def test_serves_on_one_cpu_and_stops(image, network):
 
     reply = run_client(network, CALL, f"{SERVER_IP}:{port}", f"http://{SERVER_IP}:8002/metrics")
     np.testing.assert_allclose(reply, [1 / (1 + np.e), np.e / (1 + np.e), 1], rtol=1e-6)
+    assert ":8000" not in run("ip", "netns", "exec", network[0], "ss", "-Hltn")
 
     threads = Path(f"/proc/{inspect(container)['State']['Pid']}/task").glob("*/status")
     statuses = [dict(re.findall(r"(\w+):\t(.*)", path.read_text())) for path in threads]
@@ -275,6 +276,27 @@ def test_serves_on_one_cpu_and_stops(image, network):
 
     if not image.emulated:
         run("podman", "healthcheck", "run", container)
+    run("podman", "stop", "--time=30", container)
+    assert inspect(container)["State"]["ExitCode"] == 0, logs(container)
+
+
+CALL_BY_HTTP = """
+import sys
+from urllib.request import urlopen
+
+assert b"<title>" in urlopen(sys.argv[1], timeout=60).read()
+assert urlopen(f"{sys.argv[1]}/console/main.js", timeout=60).read()
+print(urlopen(f"{sys.argv[1]}/v1/run/softmax", b"[3.0, 3.0]", timeout=60).read().decode())
+"""
+
+
+@pytest.mark.parametrize("image", [f"default-{a}" for a in ARCHITECTURES], indirect=True)
+def test_serves_http_and_the_console_if_given_a_port(image, network):
+    container = image.serve(
+        f"--network=ns:/run/netns/{network[0]}", "--env=LODSERVE_HTTP_PORT=8000"
+    )
+    reply = run_client(network, CALL_BY_HTTP, f"http://{SERVER_IP}:8000")
+    assert reply["outputs"]["Out"]["data"] == [0.5, 0.5]
     run("podman", "stop", "--time=30", container)
     assert inspect(container)["State"]["ExitCode"] == 0, logs(container)
 

@@ -1,4 +1,5 @@
 # lodserve, Prometheus and Grafana: docker compose -f deploy/compose.yaml up -d
+# The console is then at http://localhost:8000, and Grafana at http://localhost:3000.
 # None of them asks for a password, so ports are published on loopback. To open one to the
 # network, set LODSERVE_PUBLISH or GRAFANA_PUBLISH to an address such as 0.0.0.0.
 # compose.tls.yaml adds TLS and tokens to lodserve.
@@ -21,8 +22,13 @@ services:
     pull_policy: never
     command: [serve]
     user: "10001"
+    environment:
+      LODSERVE_HTTP_PORT: "8000"
+      # For a browser that reaches the box under a public name; see docs/http.md.
+      # LODSERVE_ALLOWED_ORIGINS: http://box.example.com:8000
     # To share the board, use `cpuset: 4-7` and not `cpus`: a quota stalls calls midway.
     ports:
+      - ${LODSERVE_PUBLISH:-127.0.0.1}:8000:8000
       - ${LODSERVE_PUBLISH:-127.0.0.1}:8001:8001
       - 127.0.0.1:8002:8002
     # Fill it first, from the checkout's root: python deploy/pipelines/fetch.py NAME --into pipelines

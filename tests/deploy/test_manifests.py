@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from lodserve_server.settings import Settings
 
@@ -50,6 +51,17 @@ def test_kubernetes(deploy, folder, file, word, typo):
     accepts_but_not_with_typo(validate, folder / file, word, typo)
 
 
+@pytest.mark.parametrize(("folder", "protocol"), [("base", "http"), ("with-tls", "https")])
+def test_kubernetes_serves_http(folder, protocol):
+    built = yaml.safe_load_all(run("kustomize", "build", DEPLOY / "kubernetes" / folder))
+    specs = {each["kind"]: each.get("spec") for each in built}
+    (container,) = specs["DaemonSet"]["template"]["spec"]["containers"]
+    assert {"name": "LODSERVE_HTTP_PORT", "value": "8000"} in container["env"]
+    assert {"name": "http", "containerPort": 8000} in container["ports"]
+    port = {"name": "http", "port": 8000, "targetPort": "http", "appProtocol": protocol}
+    assert port in specs["Service"]["ports"]
+
+
 @pytest.mark.parametrize("name", ["kubernetes/prometheus.yml", "prometheus/prometheus-tls.yml"])
 def test_the_scrape_configuration(deploy, name):
     file = deploy / name
@@ -69,6 +81,14 @@ def test_compose_with_tls(deploy):
     file = deploy / "compose.tls.yaml"
     command = ["docker-compose", "-f", deploy / "compose.yaml", "-f", file, "config", "--quiet"]
     accepts_but_not_with_typo(lambda: run(*command), file, "environment", "enviroment")
+
+
+@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.tls.yaml"]])
+def test_compose_publishes_http_on_loopback(files):
+    config = run("docker-compose", *(f"--file={DEPLOY / file}" for file in files), "config")
+    service = yaml.safe_load(config)["services"]["lodserve"]
+    hosts = {port["target"]: port["host_ip"] for port in service["ports"]}
+    assert hosts[int(service["environment"]["LODSERVE_HTTP_PORT"])] == "127.0.0.1"
 
 
 @pytest.mark.parametrize(

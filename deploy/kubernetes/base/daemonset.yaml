@@ -30,6 +30,11 @@ spec:
           env:
             - name: LODSERVE_PIPELINES
               value: /pipelines
+            - name: LODSERVE_HTTP_PORT
+              value: "8000"
+            # For the console behind an Ingress; see docs/http.md.
+            # - name: LODSERVE_ALLOWED_ORIGINS
+            #   value: https://lodserve.example.com
             # The kubelet chooses the cores, whatever their class; leave none of them idle.
             - name: LODSERVE_CORES
               value: all
@@ -38,6 +43,8 @@ spec:
               containerPort: 8001
             - name: metrics
               containerPort: 8002
+            - name: http
+              containerPort: 8000
           # Whole CPUs with requests equal to limits are exclusive, under the kubelet's static
           # CPU manager policy.
           resources:

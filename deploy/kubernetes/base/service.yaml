@@ -13,3 +13,7 @@ spec:
     - name: metrics
       port: 8002
       targetPort: metrics
+    - name: http
+      port: 8000
+      targetPort: http
+      appProtocol: http

@@ -12,3 +12,6 @@ patches:
       - op: replace
         path: /spec/ports/0/appProtocol
         value: https
+      - op: replace
+        path: /spec/ports/2/appProtocol
+        value: https
