@@ -4,7 +4,7 @@ import re
 import time
 
 from bench.row import Disagreement
-from support.h2load import PREFIX, run_h2load
+from support.h2load import PREFIX, post_with_h2load, run_h2load
 from support.raw import RawConnection
 from support.server import PATIENCE_SECONDS
 
@@ -16,7 +16,20 @@ def h2load(address, path, request, reply, in_flight, calls, flags=()):
     received = int(re.search(r"\((\d+)\) data", output)[1])
     if round(received / (PREFIX.size + len(reply))) != calls:
         raise Disagreement(f"{received} bytes are not {calls} replies of {len(reply)}:\n{output}")
-    return calls / float(re.search(r"finished in \S+ ([\d.]+) req/s", output)[1])
+    return _seconds(output, calls)
+
+
+def posts(url, path, body, headers, in_flight, calls):
+    """HTTP/1.1 needs a connection for each call in flight."""
+    flags = [f"-n{calls}", f"-c{in_flight}"]
+    output = post_with_h2load(url + path, body, headers, flags, PATIENCE_SECONDS)
+    if f"status codes: {calls} 2xx" not in output:
+        raise Disagreement(f"not all of {calls} calls succeeded:\n{output}")
+    return _seconds(output, calls)
+
+
+def _seconds(report, calls):
+    return calls / float(re.search(r"finished in \S+ ([\d.]+) req/s", report)[1])
 
 
 def stream(address, path, request, reply, in_flight, calls):

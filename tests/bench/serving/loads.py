@@ -13,7 +13,7 @@ import numpy as np
 from bench import data, detect
 from bench.row import OURS, Disagreement
 from bench.serving import echo, generators
-from bench.serving.servers import CORES, family
+from bench.serving.servers import CORES, OUR_HTTP, family
 from lodserve._messages import decode_reply, encode_request
 from lodserve_proto.oip import oip_pb2
 from support.raw import RUN
@@ -34,7 +34,7 @@ class Load:
     def suits(self, side):
         if self.model != "softmax":
             return side in (OURS, "Triton", "Triton, per core")
-        return self.path == INFER or side != "MLServer"
+        return side != OUR_HTTP and (self.path == INFER or side != "MLServer")
 
 
 def scores(shape):
@@ -59,11 +59,14 @@ LOADS = [
 
 
 def measure(load, servers, rounds, seconds):
-    """Each side's median rate and CPU time. A turn has enough calls to last about `seconds`."""
     servers = {side: server for side, server in servers.items() if load.suits(side)}
     if OURS in servers and load.path == INFER:
         servers = {OURS: servers[OURS], OUR_RUN: servers[OURS]} | servers
-    sides = checked_sides(load, servers)
+    return take_turns(load, servers, checked_sides(load, servers), rounds, seconds)
+
+
+def take_turns(load, servers, sides, rounds, seconds):
+    """Each side's median rate and CPU time. A turn has enough calls to last about `seconds`."""
     calls = {side: warm_up(run, load.in_flight, seconds) for side, run in sides.items()}
     rates, cpu = ({side: [] for side in sides} for _ in range(2))
     for side in turns(sides, rounds):
@@ -96,12 +99,16 @@ def checked_sides(load, servers):
         sides[side] = partial(generator, server.address, path, sent, reply, load.in_flight)
     for side, answer in answers.items():
         if "X" in inputs:
-            powers = np.exp(inputs["X"].astype(float))
-            expected = powers / powers.sum(-1, keepdims=True)
-            np.testing.assert_allclose(answer, expected, rtol=1e-4, err_msg=side)
+            check_softmax(side, inputs["X"], answer)
         else:
             detect.compare(f"{load.name}, {side}", answers.get(OURS, answer), answer)
     return sides
+
+
+def check_softmax(side, x, answer):
+    powers = np.exp(x.astype(float))
+    expected = powers / powers.sum(-1, keepdims=True)
+    np.testing.assert_allclose(answer, expected, rtol=1e-4, err_msg=side)
 
 
 def warm_up(run, in_flight, seconds):

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +26,7 @@ from support.detect import install_detect
 from support.server import LODSERVE, PATIENCE_SECONDS
 
 HOST = "127.0.0.1"
+OUR_HTTP = f"{OURS}, HTTP"
 HERE = Path(__file__).parent
 CORES = len(os.sched_getaffinity(0))
 # Each `threads` setting of `detect` is a model of that name, with this many threads for a call.
@@ -36,6 +38,7 @@ PEER_ENV = {"PYTHONPATH": str(HERE / "models"), "OPENBLAS_NUM_THREADS": "1"}
 class Running:
     process: psutil.Process
     address: str
+    http_url: str  # Only MLServer and OUR_HTTP listen there.
     ready_seconds: float
 
     def processes(self):
@@ -51,6 +54,11 @@ class Running:
     def call(self, path, request):
         with grpc.insecure_channel(self.address, echo.LIMITS) as channel:
             return channel.unary_unary(path)(request, timeout=PATIENCE_SECONDS)
+
+    def post(self, path, body, headers):
+        request = urllib.request.Request(self.http_url + path, body, headers)
+        with urllib.request.urlopen(request, timeout=PATIENCE_SECONDS) as response:
+            return response.headers, response.read()
 
     def is_ready(self):
         request = oip_pb2.ModelReadyRequest(name="softmax").SerializeToString()
@@ -74,7 +82,7 @@ def running(set_up, *, detect=False):
         process = psutil.Popen(
             list(map(str, command)), cwd=name, env=os.environ | env, stdout=log, stderr=log
         )
-        server = Running(process, f"{HOST}:{ports[0]}", 0)
+        server = Running(process, f"{HOST}:{ports[0]}", f"http://{HOST}:{ports[1]}", 0)
         try:
             while not server.is_ready():
                 if process.poll() is not None or time.perf_counter() > start + PATIENCE_SECONDS:
@@ -88,12 +96,16 @@ def running(set_up, *, detect=False):
 
 
 def lodserve(folder, ports, detect, flags=()):
-    command = [*LODSERVE, "serve", "--host", HOST, "--port", ports[0], "--metrics-port", ports[1]]
+    command = [*LODSERVE, "serve", "--host", HOST, "--port", ports[0], "--metrics-port", ports[2]]
     if detect:
         _install_detectors(folder)
         command += ["--pipelines", folder]
     # pip compiles what it installs, but a checkout is compiled by its first launch.
     return [*command, *flags], {"PYTHONDONTWRITEBYTECODE": ""}
+
+
+def lodserve_with_http(folder, ports, detect):
+    return lodserve(folder, ports, detect, ["--http-port", ports[1]])
 
 
 def bare_echo(form, folder, ports, detect):
@@ -170,6 +182,7 @@ def mlserver(folder, ports, detect):
 # No one setting of Triton is best at every load. What follows a comma names a form of a server.
 SERVERS = {
     OURS: lodserve,
+    OUR_HTTP: lodserve_with_http,
     "echo, threaded": partial(bare_echo, "threaded"),
     "echo, asyncio": partial(bare_echo, "asyncio"),
     "Triton": triton,
