@@ -9,7 +9,6 @@ import asyncio
 import multiprocessing
 import os
 import random
-import re
 import shutil
 import sys
 import time
@@ -25,25 +24,20 @@ import numpy as np
 import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from lodserve._messages import decode_reply, encode_request
+from endurance.senders import CALLERS, GrpcSender, HttpSender, Unanswered
 from lodserve_kernels import run
-from lodserve_proto.codec import TIMINGS_SIZE
 from support.cgroups import memory_cap
-from support.h2load import run_h2load
 from support.memory import peak_resident
-from support.raw import RUN
-from support.server import LODSERVE, Server
+from support.server import LODSERVE, PATIENCE_SECONDS, Server
 from support.slow import slow_call
 
 MIB = 1 << 20
 DEADLINE = 2.0
 LEAST_SHARE_OF_PEAK = 0.8
 LONGEST_PROBE = 1.0
-CHANNELS = 8
 TURNS = 10
 # Small calls at once, after each wave. They must fit in memory, and in half of the deadline.
 BURSTS = {"mixed": 32, "light": 32, "heavy": 16, "large": 1}
-FLOOD = 3200  # Calls of 300 KB, kept in flight after the last wave.
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -51,7 +45,7 @@ SPAWN = multiprocessing.get_context("spawn")
 class Kind:
     name: str
     share: float
-    request: bytes
+    request: object
     answer: bytes = b""  # The reply, up to its timings.
     seconds: float = 0.0  # Alone on the server. It weighs the call, so that large ones count more.
 
@@ -79,32 +73,19 @@ MIXES = {
 
 class Load:
     def __init__(self, address, kinds=(), seed=0):
-        options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
-        options += [("grpc.enable_retries", 0)]
-        self._channels = [grpc.aio.insecure_channel(address, options) for _ in range(CHANNELS)]
-        self._methods = [channel.unary_unary(RUN) for channel in self._channels]
+        self.sender = (HttpSender if address.startswith("http://") else GrpcSender)(address)
         self._random = random.Random(seed)
         self._deck = []
         self.kinds = list(kinds)
 
-    async def connect(self):
-        for channel in self._channels:
-            await channel.channel_ready()
-
-    async def close(self):
-        for channel in self._channels:
-            await channel.close()
-
     async def learn(self, name, share, call):
-        kind = Kind(name, share, encode_request(*call, None))
+        kind = Kind(name, share, self.sender.encode(call))
         times = []
         for _ in range(5):
             started = time.perf_counter()
-            reply = await self._methods[0](kind.request)
+            reply = await self.sender.send(0, kind.request, PATIENCE_SECONDS)
             times.append(time.perf_counter() - started)
-        for slot, tensor in run(*call).items():
-            np.testing.assert_array_equal(decode_reply(reply)[slot].data, tensor.data)
-        kind.answer, kind.seconds = reply[:-TIMINGS_SIZE], min(times)
+        kind.answer, kind.seconds = self.sender.checked(reply, run(*call)), min(times)
         self.kinds.append(kind)
 
     def _draw(self):
@@ -116,11 +97,9 @@ class Load:
     async def call(self, tally, end, kind=None):
         kind = kind or self._draw()
         try:
-            reply = await self._random.choice(self._methods)(kind.request, timeout=DEADLINE)
-        except grpc.RpcError as error:
-            busy = "grpc-retry-pushback-ms" in dict(tuple(error.trailing_metadata()))
-            late = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-            tally["busy" if busy else "late" if late else error.code().name] += 1
+            reply = await self.sender.send(self._random.randrange(CALLERS), kind.request, DEADLINE)
+        except Unanswered as why:
+            tally[str(why)] += 1
             return
         tally["OK" if reply.startswith(kind.answer) else "wrong"] += 1
         if time.monotonic() <= end:
@@ -159,10 +138,10 @@ def offer(address, rate, seconds, together, kind, seed):
 
     async def send():
         load = Load(address, [kind], seed)
-        await load.connect()
+        await load.sender.connect()
         together.wait(timeout=60)
         tally = await load.open_loop(rate * kind.share, seconds)
-        await load.close()
+        await load.sender.close()
         return tally
 
     return uvloop.run(send())
@@ -184,21 +163,15 @@ class Crowd:
         return sum(self._processes.map(send, self._kinds, seeds), Counter())
 
 
-def flood(address, seconds):
-    """Far more than the server can even refuse, which takes a sender faster than Python."""
-    request = encode_request(*softmax_of(3e5), None)
-    flags = [f"-D{seconds * 1000:.0f}ms", f"-c{CHANNELS}", f"-m{FLOOD // CHANNELS}"]
-    report = run_h2load(address, RUN, request, flags)
-    return int(re.search(r"(\d+) done", report)[1])
-
-
-def probe(address, metrics_url, slowest, failures):
+def probe(address, http_url, metrics_url, slowest, failures):
     """In a process of its own, so that the load's event loop does not delay it."""
     health = health_pb2_grpc.HealthStub(grpc.insecure_channel(address))
 
     def check():
         reply = health.Check(health_pb2.HealthCheckRequest(), timeout=10)
         assert reply.status == reply.SERVING
+        if http_url:
+            urllib.request.urlopen(f"{http_url}/v2/health/ready", timeout=10).close()
 
     def scrape():
         with urllib.request.urlopen(metrics_url, timeout=10) as response:
@@ -217,7 +190,8 @@ def probe(address, metrics_url, slowest, failures):
 
 async def waves(server, options, slowest):
     """Prints a row for each wave, and yields what went wrong."""
-    load, seconds = Load(server.address), options.seconds
+    address = server.http_url or server.address
+    load, seconds = Load(address), options.seconds
     for kind in MIXES[options.mix]:
         await load.learn(*kind)
     trials = {callers: Counter() for callers in (1, 2, 4)}
@@ -227,7 +201,7 @@ async def waves(server, options, slowest):
     callers = max(trials, key=lambda count: trials[count]["work"])
     print(f"peak: {trials[callers]['calls'] / seconds:.0f} calls/s, with {callers} callers")
     print("wave offered  calls   work  busy  late  health  metrics")
-    crowd, totals, peaks = Crowd(server.address, load.kinds), Counter(), Counter()
+    crowd, totals, peaks = Crowd(address, load.kinds), Counter(), Counter()
     for wave in range(1, options.waves + 1):
         # Taken anew for each wave, as a machine's speed drifts.
         peak = await load.closed_loop(callers, seconds)
@@ -249,17 +223,19 @@ async def waves(server, options, slowest):
     if any(totals[key] < LEAST_SHARE_OF_PEAK * peaks[key] for key in ("calls", "work")):
         yield f"it kept less than {LEAST_SHARE_OF_PEAK:.0%} of its peak"
 
+    # A flood is far more than the server can even refuse, which takes a sender faster than Python.
     # The server must outlive it and answer every probe, but here a probe may be slow.
-    slowest[:] = [0, 0]
-    seen = -server.metric("grpc_server_started_total")
-    ended = flood(server.address, seconds)
-    seen += server.metric("grpc_server_started_total")
-    print(f"flood: {ended} calls, {seen:.0f} seen; probes {slowest[0]:.2f}s {slowest[1]:.2f}s")
-    if ended <= seen or not min(slowest):
-        yield "flood: it did not fill the backlog, or the probes did not run"
-    await asyncio.sleep(1)  # For the backlog to drain.
-    async for problem in recovery(load, options):
-        yield f"flood: {problem}"
+    for size, in_flight in load.sender.FLOODS:
+        name, request = f"flood of {size / 1e6:g} MB", load.sender.encode(softmax_of(size))
+        slowest[:] = [0, 0]
+        calls, shed = load.sender.flood(server, request, in_flight, seconds)
+        print(f"{name}: {calls} calls, {shed} shed; probes {slowest[0]:.2f}s {slowest[1]:.2f}s")
+        if shed <= 0 or not min(slowest):
+            yield f"{name}: it did not fill the server, or the probes did not run"
+        await asyncio.sleep(1)  # For the backlog to drain.
+        async for problem in recovery(load, options):
+            yield f"{name}: {problem}"
+    await load.sender.close()
 
 
 async def recovery(load, options):
@@ -279,7 +255,7 @@ def summary(tally, peak):
 async def judge(server, options):
     slowest, failures = SPAWN.Array("d", 2), SPAWN.Value("i")
     prober = SPAWN.Process(
-        target=probe, args=(server.address, server.metrics_url, slowest, failures)
+        target=probe, args=(server.address, server.http_url, server.metrics_url, slowest, failures)
     )
     prober.start()
     try:
@@ -295,6 +271,7 @@ async def judge(server, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mix", choices=[*MIXES, "models"], default="mixed")
+    parser.add_argument("--transport", choices=["grpc", "http"], default="grpc")
     parser.add_argument("--minutes", type=float, default=10, help="of the mix `models`")
     parser.add_argument("--waves", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=10, help="of each wave")
@@ -302,6 +279,8 @@ def main():
     parser.add_argument("--cap", type=int, default=512, help="the memory, in MiB")
     options = parser.parse_args()
     if options.mix == "models":
+        if options.transport != "grpc":
+            parser.error("the mix `models` calls only over gRPC")
         from endurance import model_mix  # Only this mix needs Pillow and ONNX Runtime.
 
         sys.exit("\n".join(model_mix.problems(options.cap, 60 * options.minutes)) or None)
@@ -312,9 +291,10 @@ def main():
     half = max(len(cpus) // 2, 1)
     pinned = ["taskset", "--cpu-list", ",".join(map(str, cpus[-half:]))]
     os.sched_setaffinity(0, cpus[:half])
+    flags = ["--http-port=0"] if options.transport == "http" else []
     with (
         memory_cap(options.cap * MIB) as capped,
-        Server(command=[*capped, *pinned, *LODSERVE]) as server,
+        Server(*flags, command=[*capped, *pinned, *LODSERVE]) as server,
     ):
         problems = uvloop.run(judge(server, options))
     sys.exit("\n".join(problems) or None)
