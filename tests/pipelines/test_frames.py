@@ -6,7 +6,6 @@ import grpc
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from lodserve_server.transports.grpc.v1.describe import describe
 from PIL import Image
 
 from lodserve import Client, InvalidArgumentError
@@ -18,6 +17,7 @@ from lodserve_server.cli import main
 from lodserve_server.cli.detections import format_defaults
 from lodserve_server.pipelines import batches, loading
 from lodserve_server.pipelines.step import Run
+from lodserve_server.transports.describe import describe
 from support.detect import install_detect
 from support.images import RGB, encoded
 from support.pipelines import RESOURCES, load, write_pipeline
