@@ -94,19 +94,17 @@ class RequestPath:
                 unknown.requests[why.code] += 1
                 self._report(call, unknown, Progress(), error=why)
                 raise
-            if conversion:
-                await self._parse(conversion, message, ticket)
+            received = await self._parse(conversion, message, ticket) if conversion else None
             request = self.start(exchange_for(message, link.peer), ticket)
+            request.started = received or request.started
             try:
                 await request.task.done
             except asyncio.CancelledError:
                 self.abandon(request, abandonment(call))
                 raise
-            reply = self.finish(request)
             if conversion:
-                ticket.hold(len(message) + len(reply))
-                reply = await conversion.render(reply)
-            return ticket.reply_with(reply)
+                return ticket.reply_with(await self._render(conversion, request, ticket))
+            return ticket.reply_with(self.finish(request))
 
     def start(self, exchange: Exchange, ticket: Ticket) -> Request:
         """Admits, decodes and checks a request, and gives its work to the scheduler."""
@@ -144,32 +142,9 @@ class RequestPath:
 
     def finish(self, request: Request) -> bytes:
         """Returns the reply of a request whose task is done."""
-        task, resumed = request.task, perf_counter()
-        call, stats, exchange = task.call, task.stats, request.exchange
-        if task.error:
-            progress = Progress(request.started, task)
-            raise self._record_failure(task.take_error(), stats, call, progress, exchange) from None
-        try:
-            if preparation := request.preparation:
-                exchange.step_seconds = call.step_seconds
-                preparation.encode()
-                self._repeats.learn(preparation)
-            finished = perf_counter()
-            timings = Timings(
-                request.checked - request.started,
-                call.queue_seconds,
-                call.compute_seconds,
-                (task.submitted - request.checked) + (finished - resumed),
-            )
-            reply = exchange.seal(timings)
-        except Exception as cause:
-            progress = Progress(request.started, task, resumed)
-            raise self._record_failure(cause, stats, call, progress, exchange) from None
-        stats.record_success(finished - request.started, timings)
-        self._stats.sent_bytes += len(reply)
-        if self.observers:
-            _adopt_id(call, exchange)
-            self._report(call, stats, Progress(request.started, task, resumed), timings)
+        resumed = perf_counter()
+        reply, timings = self._seal(request, resumed)
+        self._record_success(request, resumed, timings, len(reply))
         return reply
 
     def abandon(self, request: Request, why: errors.LodserveError) -> None:
@@ -196,8 +171,9 @@ class RequestPath:
             stats = self._stats.unknown
         stats.dropped_frames += frames
 
-    async def _parse(self, conversion: Conversion, message: bytes, ticket: Ticket) -> None:
-        call, unknown = ticket.call, self._stats.unknown
+    async def _parse(self, conversion: Conversion, message: bytes, ticket: Ticket) -> float:
+        """Returns when the parsing began, which counts as decoding."""
+        call, unknown, began = ticket.call, self._stats.unknown, perf_counter()
         try:
             ticket.reserve(len(message))
             await conversion.parse(message, ticket.claim)
@@ -208,6 +184,56 @@ class RequestPath:
             unknown.requests[why.code] += 1
             self._report(call, unknown, Progress(), error=why)
             raise
+        return began
+
+    async def _render(self, conversion: Conversion, request: Request, ticket: Ticket) -> bytes:
+        """Stands in for `finish`. The call succeeds only once its reply has been written."""
+        task, exchange, resumed = request.task, request.exchange, perf_counter()
+        sealed, timings = self._seal(request, resumed)
+        ticket.hold(len(exchange.message) + len(sealed))
+        began, progress = perf_counter(), Progress(request.started, task, resumed)
+        try:
+            reply = await conversion.render(sealed)
+        except Exception as cause:
+            raise self._record_failure(cause, task.stats, task.call, progress, exchange) from None
+        except asyncio.CancelledError:
+            self._record_failure(abandonment(task.call), task.stats, task.call, progress, exchange)
+            raise
+        timings = timings._replace(encode=timings.encode + perf_counter() - began)
+        self._record_success(request, resumed, timings, len(reply))
+        return reply
+
+    def _seal(self, request: Request, resumed: float) -> tuple[bytes, Timings]:
+        task = request.task
+        call, stats, exchange = task.call, task.stats, request.exchange
+        if task.error:
+            progress = Progress(request.started, task)
+            raise self._record_failure(task.take_error(), stats, call, progress, exchange) from None
+        try:
+            if preparation := request.preparation:
+                exchange.step_seconds = call.step_seconds
+                preparation.encode()
+                self._repeats.learn(preparation)
+            timings = Timings(
+                request.checked - request.started,
+                call.queue_seconds,
+                call.compute_seconds,
+                (task.submitted - request.checked) + (perf_counter() - resumed),
+            )
+            return exchange.seal(timings), timings
+        except Exception as cause:
+            progress = Progress(request.started, task, resumed)
+            raise self._record_failure(cause, stats, call, progress, exchange) from None
+
+    def _record_success(
+        self, request: Request, resumed: float, timings: Timings, reply_size: int
+    ) -> None:
+        task = request.task
+        task.stats.record_success(perf_counter() - request.started, timings)
+        self._stats.sent_bytes += reply_size
+        if self.observers:
+            _adopt_id(task.call, request.exchange)
+            self._report(task.call, task.stats, Progress(request.started, task, resumed), timings)
 
     def _take_turn(self, target: Target, exchange: Exchange, call: CallContext) -> Turn | None:
         session = exchange.session() or call.session

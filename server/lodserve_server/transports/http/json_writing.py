@@ -15,6 +15,7 @@ from lodserve_server.calls.exchange import Claim
 _PIECE_VALUES = 1 << 14
 _PIECE_TEXT = 3 << 15  # Base64 encodes three bytes at a time.
 _PIECE_BYTES = 1 << 16
+_LONG_JOIN = 1 << 22
 # JSON escapes this byte, so it can mark where a long value belongs.
 _GAP = b"\0"
 
@@ -122,7 +123,13 @@ def _numbers(array: Array) -> bytes:
     return text.replace(b"null", b"%b") % names
 
 
-def joined_with(pieces: list[bytes], fields: dict[str, Any]) -> bytes:
+async def joined_with(pieces: list[bytes], fields: dict[str, Any]) -> bytes:
     """Joins the pieces of an object that has members, and adds a few `fields` at its end."""
     ending = b"," + orjson.dumps(fields)[1:] if fields else b"}"
-    return b"".join([*pieces[:-1], pieces[-1][:-1], ending])
+    return await joined([*pieces[:-1], pieces[-1][:-1], ending])
+
+
+async def joined(pieces: list[bytes]) -> bytes:
+    if sum(map(len, pieces)) < _LONG_JOIN:
+        return b"".join(pieces)
+    return await asyncio.to_thread(b"".join, pieces)  # Python copies so much without the GIL.

@@ -78,7 +78,7 @@ class DetectionExchange(RunExchange):
         predictions = _predictions(images[0], self._min_confidence, renamed)
         document = {"success": True, "predictions": predictions}
         pieces = await write_json(document, self._limits, self._link.claim)
-        return Response(joined_with(pieces, {"duration": round(1000 * sum(self._timings))}))
+        return Response(await joined_with(pieces, {"duration": round(1000 * sum(self._timings))}))
 
 
 def _confidence(text: bytes) -> float:

@@ -31,7 +31,6 @@ class RunExchange:
     step_seconds: Mapping[str, float]
     reply: Reply
     _arguments: Arguments
-    _read_seconds: float
 
     def __init__(self, backend: Backend, link: HttpLink, body: bytes) -> None:
         self.message = body
@@ -41,13 +40,12 @@ class RunExchange:
 
     @classmethod
     async def read(cls, backend: Backend, link: HttpLink, body: bytes) -> Self:
-        exchange, began = cls(backend, link, body), perf_counter()
+        exchange = cls(backend, link, body)
         try:
             exchange._arguments = await exchange._read_arguments(exchange._target.signature)
         except (InvalidArgumentError, TooLargeError) as error:
             # `decode` raises it, so that the request path counts it under its target.
             exchange._failures.append(type(error)(str(error)))
-        exchange._read_seconds = perf_counter() - began
         return exchange
 
     def target_name(self) -> str:
@@ -83,12 +81,9 @@ class RunExchange:
         began, timings = perf_counter(), self._timings
         self._link.claim(sum(tensor.data.nbytes for tensor in self._outputs.values()))
         pieces = await write_json(self._document(), self._limits, self._link.claim)
-        timings = timings._replace(
-            decode=timings.decode + self._read_seconds,
-            encode=timings.encode + perf_counter() - began,
-        )
+        timings = timings._replace(encode=timings.encode + perf_counter() - began)
         ending = {"timings": timings._asdict(), "step_timings": dict(self.step_seconds)}
-        return Response(joined_with(pieces, ending))
+        return Response(await joined_with(pieces, ending))
 
     async def _read_arguments(self, signature: Signature) -> Arguments:
         return await ArgumentReader(self._link, signature, self._limits).read(self.message)
