@@ -148,7 +148,7 @@ class ImageStep:
         for index, item in enumerate(items):
             name = f"{self._name}[{index}]"
             stop_if_cancelled()
-            if isinstance(item, np.ndarray) and not is_file(item):
+            if not isinstance(item, bytes) and not is_file(item):
                 form.size_of(item, name)
                 sources.append(item)
                 continue
