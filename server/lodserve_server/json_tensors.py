@@ -14,8 +14,8 @@ import numpy as np
 
 from lodserve_proto.dtypes import NUMERIC, TEXT, TEXT_DTYPES, Array, as_array, convert, dtype_name
 from lodserve_proto.errors import InvalidArgumentError
-from lodserve_proto.lod import offsets_of
-from lodserve_proto.tensor import Tensor
+from lodserve_proto.lod import checked_lod, offsets_of
+from lodserve_proto.tensor import Tensor, trusted_tensor
 from lodserve_proto.wording import shown, unknown_name
 
 _FIELDS = ("dtype", "shape", "lod", "data")
@@ -69,14 +69,16 @@ def from_json(value: Any) -> Tensor:
         raise InvalidArgumentError("the field data is missing")
     if not isinstance(fields.get("dtype", ""), str | None):
         raise InvalidArgumentError(unknown_name("dtype", fields["dtype"], (*NUMERIC, *TEXT)))
-    if not fields.keys() & {"shape", "lod"} and fields.get("dtype", "string") == "string":
+    is_bare = not fields.keys() & {"shape", "lod"} and fields.get("dtype", "string") == "string"
+    if is_bare and not _begins_with_text(fields["data"]):
         ragged = nested_strings(fields["data"])
         if ragged is not None and _is_ragged(ragged):
             return ragged
     data = _as_typed(fields["data"], fields.get("dtype"))
     if "shape" in fields:
         data = _reshaped(data, fields["shape"])
-    return Tensor(data, fields.get("lod"))
+    lod = fields.get("lod")
+    return trusted_tensor(data, () if lod is None else checked_lod(lod, data.shape))
 
 
 def nested_strings(items: Any) -> Tensor | None:
@@ -126,6 +128,10 @@ def _hint(error: json.JSONDecodeError) -> str:
     if rest.startswith(("'", "\u201c", "\u2018")):
         return "use straight double quotes"
     return f"found {shown(rest)}" if rest else "it ends too soon"
+
+
+def _begins_with_text(items: Any) -> bool:
+    return isinstance(items, list) and bool(items) and isinstance(items[0], str)
 
 
 def _is_ragged(tensor: Tensor) -> bool:

@@ -29,6 +29,7 @@ attrs = {{ limit = "$limit" }}
 [outputs]
 Out = "same"
 """
+LIMITS = ("--max-values", 500_000, "--max-message-size", "8MiB")
 INPUTS = {
     "text": 'In = { type = "string", example = ["a"] }',
     "groups": 'In = { type = "string", lod_levels = 1 }',
@@ -45,7 +46,7 @@ def server(tmp_path_factory, workloads):
         (folder / name).mkdir()
         (folder / name / "pipeline.toml").write_text(ECHO.format(inputs=inputs))
         (folder / name / "steps.py").write_text("def same(input, limit):\n    return input\n")
-    with Server("--http-port", 0, "--pipelines", folder, "--max-values", 500_000) as server:
+    with Server("--http-port", 0, "--pipelines", folder, *LIMITS) as server:
         yield server
 
 
@@ -193,6 +194,7 @@ def test_long_json_comes_back_as_it_went(server):
         ("detect", {"Image": "/tmp/cat.jpg"}, "opens no path or URL"),
         ("detect", {"Image": "http://localhost/cat.jpg"}, "opens no path or URL"),
         ("detect", {"image": ""}, "did you mean 'Image'"),
+        ("detect", npy(np.uint8(0)), "a frame must be"),
         ("detect", b"", "missing input Image"),
         ("detect?score=1", b"x", "unknown attribute 'score'"),
         ("detect?keep_top_k=x", b"x", "must be of type int"),
@@ -209,11 +211,23 @@ def test_long_json_comes_back_as_it_went(server):
         ("text", b"\xff", "not UTF-8"),
         ("text", b"[laughs] no", "If it is plain text"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_mistakes_are_named(server, target, body, message):
     reply = run(server, target, body=body, status=400)
     assert message in reply["error"]
+
+
+def test_empty_rows_count(server):
+    body = {"In": {"dtype": "string", "shape": [10**9, 0], "data": []}}
+    assert "--max-strings" in run(server, "groups", body=body, status=413)["error"]
+
+
+def test_a_reply_that_is_too_long_counts_as_a_failure(server):
+    successes = server.metric("lodserve_requests_total", target="files", code="OK")
+    assert "--max-message-size" in run(server, "files", body=bytes(7 << 20), status=413)["error"]
+    assert server.metric("lodserve_requests_total", target="files", code="OK") == successes
+    assert server.metric("lodserve_requests_total", target="files", code="RESOURCE_EXHAUSTED") == 1
 
 
 def test_a_form_that_is_cut_short(server):

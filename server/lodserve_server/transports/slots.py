@@ -29,7 +29,8 @@ def as_one(tensors: list[Tensor], slot: SlotSpec) -> Tensor:
         raise InvalidArgumentError(f"input {slot.name} is given twice")
     if tensor.lod or not (is_for("string", slot) or is_for("bytes", slot)):
         return tensor
-    if tensor.data.ndim > slot.max_rank == 1:
+    may_be_text = tensor.data.dtype == object or not tensor.data.size
+    if may_be_text and tensor.data.ndim > slot.max_rank == 1:
         nested = nested_strings(tensor.data.tolist())
         return tensor if nested is None else nested
     if tensor.data.ndim == slot.min_lod_levels == 1:

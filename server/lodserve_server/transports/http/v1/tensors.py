@@ -22,6 +22,7 @@ from lodserve_server.transports.counting import COUNTERS
 from lodserve_server.transports.http.base64_reading import read_base64, read_base64_array
 from lodserve_server.transports.http.forms import SHAPE_HEADER, Field
 from lodserve_server.transports.http.json_reading import read_json
+from lodserve_server.transports.http.json_writing import written_values
 from lodserve_server.transports.slots import is_for
 
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s{0,1000}[\[{]")
@@ -51,7 +52,8 @@ class TensorReader:
             return [Tensor(_raw_array(data, field.shape, slot))]
         if is_for("bytes", slot) and field.is_file and not is_image:
             return [_scalar(data)]
-        if data.startswith(npy.MAGIC_PREFIX):
+        takes_numbers = is_image or not (is_for("bytes", slot) or is_for("string", slot))
+        if takes_numbers and data.startswith(npy.MAGIC_PREFIX):
             return [Tensor(_npy_array(data))]
         if is_for("string", slot) and (field.is_file or not is_json(data)):
             return [_scalar(self._text(data))]
@@ -97,8 +99,8 @@ class TensorReader:
 
     def _count(self, tensor: Tensor) -> None:
         self._values += sum(map(len, tensor.lod))
-        if tensor.data.dtype == object:
-            self._strings += tensor.data.size
+        if tensor.data.dtype == object or not tensor.data.size:
+            self._strings += written_values(tensor.data.shape)  # Empty rows may become a LoD.
         else:
             self._values += tensor.data.size
         if self._values > self._limits.max_values:
