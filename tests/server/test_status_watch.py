@@ -54,8 +54,7 @@ def test_watching_outlives_a_restart_and_ends_on_ctrl_c():
     with Server() as first:
         flags = ["--watch", "--json", "--interval=0.05", "--address", first.address]
         with subprocess.Popen(
-            # A run in the background would pass on an ignored SIGINT.
-            ["env", "--default-signal=INT", *LODSERVE, "status", *flags],
+            [*LODSERVE, "status", *flags],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         ) as watcher:
