@@ -1,8 +1,9 @@
 """How the overload check calls over each transport. A call that fails raises `Unanswered`."""
 
 import asyncio
-import json
 import re
+import subprocess
+from contextlib import suppress
 
 import aiohttp
 import grpc
@@ -12,7 +13,7 @@ from lodserve._messages import decode_reply, encode_request
 from lodserve_proto.codec import TIMINGS_SIZE
 from support.h2load import post_with_h2load, run_h2load
 from support.raw import RUN
-from support.rest import JSON_LENGTH, binary_request
+from support.rest import JSON_LENGTH, binary_outputs, binary_request
 
 CALLERS = 8
 
@@ -110,29 +111,28 @@ class HttpSender:
 
     @staticmethod
     def checked(reply, expected):
-        document, _ = json.JSONDecoder().raw_decode(reply.decode("latin-1"))
-        raw = {}
-        at = len(reply) - sum(o["parameters"]["binary_data_size"] for o in document["outputs"])
-        for output in document["outputs"]:
-            start, at = at, at + output["parameters"]["binary_data_size"]
-            raw[output["name"]] = reply[start:at]
+        outputs = binary_outputs(reply)
         for slot, tensor in expected.items():
-            np.testing.assert_array_equal(
-                np.frombuffer(raw[slot], tensor.data.dtype), tensor.data.ravel()
-            )
+            assert outputs[slot] == (list(tensor.data.shape), tensor.data.tobytes()), slot
         return reply
 
     @staticmethod
     def flood(server, request, in_flight, seconds):
         path, body, headers = request
-        flags = [f"-D{seconds * 1000:.0f}ms", f"-c{in_flight}"]
-        before = [server.metric("lodserve_http_handled_total", **only) for only in _COUNTED]
-        post_with_h2load(server.http_url + path, body, {JSON_LENGTH: headers[JSON_LENGTH]}, flags)
-        after = [server.metric("lodserve_http_handled_total", **only) for only in _COUNTED]
+        flags = ["-n1000000", f"-c{in_flight}"]
+        before = [server.metric(name, **labels) for name, labels in _COUNTED]
+        # With its own time limit, h2load may never end once the server has closed connections.
+        with suppress(subprocess.TimeoutExpired):
+            headers = {JSON_LENGTH: headers[JSON_LENGTH]}
+            post_with_h2load(server.http_url + path, body, headers, flags, seconds)
+        after = [server.metric(name, **labels) for name, labels in _COUNTED]
         return [int(late - early) for early, late in zip(before, after, strict=True)]
 
 
-_COUNTED = {"method": "POST"}, {"status": "429"}
+_COUNTED = [
+    ("lodserve_http_started_total", {"method": "POST"}),
+    ("lodserve_http_handled_total", {"status": "429"}),
+]
 
 
 async def _pieces(body):

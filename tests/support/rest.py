@@ -1,4 +1,4 @@
-"""The bodies and headers of inference requests in the Open Inference Protocol's REST form."""
+"""The bodies and headers of inference calls in the Open Inference Protocol's REST form."""
 
 import json
 
@@ -26,6 +26,16 @@ def binary_request(inputs, attrs):
     document = {"parameters": attrs | {"binary_data_output": True}, "inputs": tensors}
     text = json.dumps(document).encode()
     return b"".join([text, *pieces]), {JSON_LENGTH: str(len(text))}
+
+
+def binary_outputs(reply):
+    """The shape and the bytes of each output."""
+    outputs = json.JSONDecoder().raw_decode(reply.decode("latin-1"))[0]["outputs"]
+    found, end = {}, len(reply)
+    for output in reversed(outputs):
+        start = end - output["parameters"]["binary_data_size"]
+        found[output["name"]], end = (output["shape"], reply[start:end]), start
+    return found
 
 
 def _entries(inputs):

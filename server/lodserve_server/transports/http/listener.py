@@ -9,7 +9,7 @@ import ssl
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, suppress
 from time import monotonic
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from aiohttp import web
 
@@ -76,10 +76,10 @@ class Listener:
         return task
 
     async def _accept(self, listening: socket.socket) -> NoReturn:
-        loop, linger = asyncio.get_running_loop(), self._settings.client_timeout
+        linger = self._settings.client_timeout
         while True:
             try:
-                accepted, address = await loop.sock_accept(listening)
+                accepted, address = await _next_connection(listening)
             except (OSError, MemoryError) as error:
                 log.warning("cannot accept a connection", extra=fields(error=str(error)))
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -158,6 +158,14 @@ class Listener:
             connection.refuse(DeadlineExceededError(message))
         else:
             self._close(connection)
+
+
+async def _next_connection(listening: socket.socket) -> tuple[socket.socket, Any]:
+    """uvloop accepts one connection in each of its turns, which is too few when turns are long."""
+    try:
+        return listening.accept()
+    except BlockingIOError:
+        return await asyncio.get_running_loop().sock_accept(listening)
 
 
 def bind(host: str, port: int, stack: ExitStack) -> list[socket.socket]:
