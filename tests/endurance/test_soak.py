@@ -26,7 +26,7 @@ def test_a_short_soak_passes():
 def test_the_ledger_notices_a_call_too_many_or_too_few():
     ledger = Ledger()
     ledger.enter(HANDLED, "Run", "NotFound")
-    with Server() as server, Client(server.address) as client:
+    with Server("--http-port", 0) as server, Client(server.address) as client:
         client.run("softmax", {"X": np.ones(2)})
         wrong = [*ledger.discrepancies(server.scrape())]
     assert f"{(REQUESTS, 'softmax', 'OK')} is 1, but should be 0 to 0" in wrong

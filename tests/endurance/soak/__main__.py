@@ -51,7 +51,7 @@ class Usage(NamedTuple):
 
 
 async def drive(server, pipelines, options):
-    driver, usages, started = Driver(server.address, pipelines, options.seed), [], time.monotonic()
+    driver, usages, started = Driver(server, pipelines, options.seed), [], time.monotonic()
     mix = {name: (STEADY | FICKLE)[name] for name in options.only or STEADY | FICKLE}
     rounds = _ROUNDS if options.flatness else 2
     try:
@@ -126,7 +126,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         install_pipelines(pipelines := Path(folder))
-        flags = ["--pipelines", pipelines, "--reload-interval", 0.05]
+        flags = ["--pipelines", pipelines, "--reload-interval", 0.05, "--http-port", 0]
         with Server(*flags, "--max-message-size", MAX_MESSAGE_SIZE) as server:
             try:
                 usages = uvloop.run(drive(server, pipelines, options))

@@ -13,6 +13,7 @@ from lodserve_proto.v1 import inference_pb2
 from lodserve_server.transports.oip.conventions import DATATYPES
 from support.oip import flattened
 from support.pipelines import scaling_model, write_pipeline
+from support.rest import binary_outputs, binary_request
 
 UNKNOWN = "(unknown)"
 MAX_MESSAGE_SIZE = 2 << 20
@@ -26,7 +27,7 @@ _SHAPES, _DATA_SETS = 16, 4
 
 class Case(NamedTuple):
     target: str  # As the metrics name it.
-    request: bytes
+    request: object
     code: str = "OK"
     outputs: tuple = ()  # Each answer that is right: a pipeline has one for each version.
     words: str = ""  # A part of the error's message.
@@ -88,6 +89,18 @@ class OpenInference:
         return Answer("OK", {tensor.name: (tensor.shape[:], raw) for tensor, raw in pairs})
 
 
+class Rest:
+    """A request is a path, a body and headers."""
+
+    def encode(self, target, inputs, attrs):
+        return f"/v2/models/{target}/infer", *binary_request(inputs, attrs)
+
+    def decode(self, reply):
+        if reply.status != 200:
+            return Answer(reply.json["code"], message=reply.error)
+        return Answer("OK", binary_outputs(reply.body))
+
+
 class Cases:
     """One protocol's requests. Operators' answers come from running them in this process."""
 
@@ -137,7 +150,8 @@ class Cases:
         yield Case("crop", beyond, "INVALID_ARGUMENT", words=f"({size})")
         nameless = encode(f"absent{size}", inputs, {})
         yield Case(UNKNOWN, nameless, "NOT_FOUND", words=f"absent{size}")
-        yield Case(UNKNOWN, beyond + b"\xff" * size, "INVALID_ARGUMENT", words="not a valid")
+        if isinstance(beyond, bytes):
+            yield Case(UNKNOWN, beyond + b"\xff" * size, "INVALID_ARGUMENT", words="not a valid")
 
     def _suppression(self, target, boxes):
         corners = self._random.random((1, boxes, 2), np.float32)

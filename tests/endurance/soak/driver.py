@@ -14,15 +14,28 @@ from endurance.soak.cases import (
     Cases,
     Native,
     OpenInference,
+    Rest,
     replace_model,
 )
-from endurance.soak.ledger import DROPPED, HANDLED, RECEIVED, REQUESTS, SENT, STARTED, Ledger
+from endurance.soak.ledger import (
+    DROPPED,
+    HANDLED,
+    HTTP_STARTED,
+    RECEIVED,
+    REQUESTS,
+    SENT,
+    STARTED,
+    Ledger,
+)
 from lodserve_proto.v1.inference_pb2 import RunStreamRequest
+from support import http_calls
 from support.server import PATIENCE_SECONDS
 
 # Methods of Driver, by weight. Streams have 15 to 30 frames, so some 40% of the calls are unary.
 STEADY = {"good": 780, "bad": 80, "large": 3, "stream": 44, "reconnect": 3, "reload": 1}
+STEADY |= {"by_http": 80}
 FICKLE = {"oversized": 1, "cancelled": 50, "expiring": 40, "unsent": 10, "cancelled_stream": 10}
+FICKLE |= {"abandoned_http": 10}
 
 _CALLERS = 8
 _GIVEN_UP = ("CANCELLED", "DEADLINE_EXCEEDED")
@@ -49,14 +62,16 @@ class Caller:
 
 
 class Driver:
-    def __init__(self, address, pipelines, seed):
+    def __init__(self, server, pipelines, seed):
+        self._server = server
+        self._rest = Cases(Rest(), seed + 2)
         self.ledger = Ledger()
         self.reloads = 0
         self._pipelines = pipelines
         self._reloading = False
         self._random = random.Random(seed)
         both = [Cases(Native(), seed), Cases(OpenInference(), seed + 1)]
-        self.callers = [Caller(address, both[index % 2]) for index in range(_CALLERS)]
+        self.callers = [Caller(server.address, both[index % 2]) for index in range(_CALLERS)]
 
     async def run(self, weights, until):
         actions, shares = [getattr(self, name) for name in weights], [*weights.values()]
@@ -193,6 +208,26 @@ class Driver:
         ledger.allow(HANDLED, method, "OK")  # Rarely: gRPC reports it as an end of input first.
         for name in (RECEIVED, SENT):
             ledger.allow(name, method, count=len(frames))
+
+    async def by_http(self, _):
+        pools = [self._random.choice(self._rest.good), self._rest.bad, self._rest.large]
+        case = self._random.choice(self._random.choices(pools, [90, 9, 1])[0])
+        reply = await asyncio.to_thread(http_calls.call, self._server, *case.request)
+        _check(case, self._rest.protocol.decode(reply))
+        self.ledger.calls += 1
+        self.ledger.enter(HTTP_STARTED)
+        self.ledger.enter(REQUESTS, case.target, case.code)
+
+    async def abandoned_http(self, _):
+        """Closes its connection without reading the reply."""
+        case = self._random.choice(self._rest.fickle + 10 * self._rest.fickle_heavy)
+        with http_calls.connect(self._server) as connection:
+            await asyncio.to_thread(http_calls.send, connection, *case.request)
+            await asyncio.sleep(self._moment())
+        self.ledger.calls += 1
+        self.ledger.allow(HTTP_STARTED)
+        for key in (UNKNOWN, "CANCELLED"), (case.target, "CANCELLED"), (case.target, case.code):
+            self.ledger.allow(REQUESTS, *key)
 
     async def _call(self, caller, case):
         answer = await _answer(caller, caller.unary(case.request, timeout=PATIENCE_SECONDS))

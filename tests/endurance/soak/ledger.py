@@ -11,10 +11,12 @@ from prometheus_client.parser import text_string_to_metric_families
 REQUESTS, DROPPED = "lodserve_requests_total", "lodserve_dropped_frames_total"
 STARTED, HANDLED = "grpc_server_started_total", "grpc_server_handled_total"
 RECEIVED, SENT = "grpc_server_msg_received_total", "grpc_server_msg_sent_total"
+HTTP_STARTED = "lodserve_http_started_total"
 
 _LABELS = {
     REQUESTS: ("target", "code"),
     DROPPED: ("target",),
+    HTTP_STARTED: (),
     HANDLED: ("grpc_method", "grpc_code"),
     **dict.fromkeys((STARTED, RECEIVED, SENT), ("grpc_method",)),
     "lodserve_dropped_clients_total": ("reason",),
@@ -23,6 +25,7 @@ _LABELS = {
     "lodserve_in_flight_bytes": (),
     "lodserve_open_streams": (),
     "lodserve_queue_depth": (),
+    "lodserve_http_connections": (),
 }
 
 
@@ -55,13 +58,13 @@ class Ledger:
         for _, method in [key for key in counts if key[0] == STARTED]:
             if (started := total(STARTED, method)) != (handled := total(HANDLED, method)):
                 yield f"{started} calls of {method} started, but {handled} ended"
-        unary = total(STARTED, "Run") + total(STARTED, "ModelInfer")
+        unary = total(STARTED, "Run") + total(STARTED, "ModelInfer") + total(HTTP_STARTED)
         least, most = (
             unary + total(name, "RunStream") + total(name, "ModelStreamInfer")
             for name in (SENT, RECEIVED)
         )
         if not least <= (requests := total(REQUESTS) + total(DROPPED)) <= most:
-            yield f"{requests} requests were counted, but gRPC's counters say {least} to {most}"
+            yield f"{requests} requests were counted, but the transports count {least} to {most}"
 
 
 def _counts(scrape):
