@@ -4,15 +4,15 @@ Only a LodserveError may escape, and never an InternalError. Each reader gets bo
 well-formed input that is built from them.
 """
 
-from fuzz import files, messages
+from fuzz import files, messages, web
 from fuzz.choices import Choices
 from lodserve_proto.errors import InternalError, LodserveError
 
 LONGEST = 2048
 
-READERS = [*messages.READERS, *files.READERS]
+READERS = [*messages.READERS, *files.READERS, *web.READERS]
 GOALS = [f"{reader.name} {end}" for reader in READERS for end in ("accepted", "refused")]
-GOALS += ["repeat", "payload detached"]
+GOALS += ["repeat", "payload detached", *web.GOALS]
 
 
 def seeds():

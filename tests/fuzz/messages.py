@@ -107,13 +107,13 @@ def oip_exchange(kind, message):
     return kind(message, CATALOG, LIMITS, _access())
 
 
-def _work(work, args):
+def do_work(work, args):
     isa.call_kernel(work, args) if isinstance(work, str) else work(*args)
 
 
 def full_path(exchange, repeats=None):
     call = Preparation(CATALOG.find(exchange.target_name()), exchange, LIMITS)
-    _work(call.plan.work, call.args)
+    do_work(call.plan.work, call.args)
     call.encode()
     if repeats:
         repeats.learn(call)
@@ -122,7 +122,7 @@ def full_path(exchange, repeats=None):
 
 
 def shortcut(exchange, repeat):
-    _work(repeat.work, repeat.bind(exchange))
+    do_work(repeat.work, repeat.bind(exchange))
     return exchange.seal(TIMINGS)
 
 

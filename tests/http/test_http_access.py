@@ -1,5 +1,6 @@
 """Who may use HTTP: tokens, certificates, origins and host names."""
 
+import re
 import ssl
 
 import pytest
@@ -138,6 +139,20 @@ def test_only_open_routes_answer_without_a_token(guarded):
     assert call(guarded, RUN, BODY, TOKEN, tls=guarded.tls).status == 200
     wait_until(lambda: "call refused" in guarded.output())
     assert "wrong-one" not in guarded.output()
+
+
+def test_every_route_but_health_and_the_console_refuses_a_missing_or_wrong_token(guarded):
+    # The metrics list every route from the start, so a new one cannot escape this test.
+    routes = re.findall(r'http_started_total\{method="(\w+)",route="(.*?)"', guarded.scrape())
+    assert ("POST", "/v1/vision/detection") in routes
+    unguarded = set()
+    for method, route in routes:
+        path, body = re.sub(r"\{\w+\}", "softmax", route), BODY if method == "POST" else None
+        for headers in {}, {"Authorization": "Bearer wrong-one"}:
+            if call(guarded, path, body, headers, tls=guarded.tls).status != 401:
+                unguarded.add(route)
+    others = {route for route in unguarded if route != "/" and not route.startswith("/console/")}
+    assert others == {"/v2/health/live", "/v2/health/ready"}
 
 
 def test_a_body_without_a_token_is_not_asked_for(guarded):
