@@ -13,7 +13,7 @@ run: build ## Build and start the server; pass flags in ARGS
 
 build: $(VENV)/.built ## Compile the kernels and install into the virtual environment
 
-develop: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-runtimes $(VENV)/.group-lint ## Build, and install the test and lint tools
+develop: build $(VENV)/.group-test $(VENV)/.group-test-console $(VENV)/.group-test-models $(VENV)/.group-test-runtimes $(VENV)/.group-lint ## Build, and install the test and lint tools
 
 test: build $(VENV)/.group-test $(VENV)/.group-test-models ## Run the tests; pass pytest's flags in ARGS
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
@@ -64,8 +64,16 @@ check-runtimes: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.gr
 	VENV=$(VENV) .ci/$@ $(ARGS)
 
 .PHONY: check-http
-check-http: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-tracing ## Test HTTP, the console and traces
+check-http: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-tracing ## Test HTTP and traces
 	$(BIN)/pytest tests/http $(ARGS)
+
+.PHONY: check-console
+check-console: build $(VENV)/.group-test $(VENV)/.group-test-models $(VENV)/.group-test-console ## Use the console in Chromium
+	$(BIN)/pytest tests/console $(ARGS)
+
+.PHONY: lint-javascript
+lint-javascript: ## Check the JavaScript's format and types; ARGS=--write reformats it
+	.ci/$@ $(ARGS)
 
 .PHONY: check-interop
 check-interop: build ## Call the server with other people's clients

@@ -8,11 +8,18 @@ const definition = loader.loadSync("lodserve_proto/v1/inference.proto", {
   includeDirs: [protoRoot],
   longs: Number,
 });
-const { InferenceService } = grpc.loadPackageDefinition(definition).lodserve.v1;
+/** @type {any} The services are known only once the files are loaded. */
+const packages = grpc.loadPackageDefinition(definition);
+const { InferenceService } = packages.lodserve.v1;
 const client = new InferenceService(address, grpc.credentials.createInsecure(), {
   "grpc.max_receive_message_length": -1,
 });
 
+/**
+ * @param {string} name
+ * @param {number[]} values
+ * @param {number[][]} lod
+ */
 function tensor(name, values, lod = []) {
   return {
     name,
@@ -24,6 +31,7 @@ function tensor(name, values, lod = []) {
 }
 
 // The copy aligns the bytes, as a Float32Array requires.
+/** @param {{rawData: Buffer}} output */
 const floats = ({ rawData }) => Array.from(new Float32Array(Uint8Array.from(rawData).buffer));
 
 // One call, on two sequences.

@@ -10,6 +10,7 @@ from lodserve_proto.errors import UnavailableError
 from lodserve_server.access.policy import Access
 from lodserve_server.calls.backend import Backend
 from lodserve_server.transports.addresses import format_address
+from lodserve_server.transports.http import console
 from lodserve_server.transports.http.counts import HttpCounts
 from lodserve_server.transports.http.listener import Listener, bind
 from lodserve_server.transports.http.oip import service as oip
@@ -19,7 +20,12 @@ from lodserve_server.transports.http.v1 import deepstack
 from lodserve_server.transports.http.v1 import service as v1
 
 # Each module of routes has its `routes` here.
-_GROUPS: list[Callable[[Backend], Routes]] = [v1.routes, deepstack.routes, oip.routes]
+_GROUPS: list[Callable[[Backend], Routes]] = [
+    v1.routes,
+    deepstack.routes,
+    oip.routes,
+    console.routes,
+]
 
 
 class HttpServer(NamedTuple):
