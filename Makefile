@@ -13,7 +13,8 @@ run: build ## Build and start the server; pass flags in ARGS
 
 build: $(VENV)/.built ## Compile the kernels and install into the virtual environment
 
-develop: build $(VENV)/.group-test $(VENV)/.group-test-console $(VENV)/.group-test-models $(VENV)/.group-test-runtimes $(VENV)/.group-lint ## Build, and install the test and lint tools
+GROUPS := test test-console test-models test-read test-runtimes test-tracing lint
+develop: build $(GROUPS:%=$(VENV)/.group-%) ## Build, and install the test and lint tools
 
 test: build $(VENV)/.group-test $(VENV)/.group-test-models ## Run the tests; pass pytest's flags in ARGS
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
