@@ -126,12 +126,13 @@ class HttpSender:
             headers = {JSON_LENGTH: headers[JSON_LENGTH]}
             post_with_h2load(server.http_url + path, body, headers, flags, seconds)
         after = [server.metric(name, **labels) for name, labels in _COUNTED]
-        return [int(late - early) for early, late in zip(before, after, strict=True)]
+        refused, calls = map(int, np.subtract(after, before))
+        return calls, refused
 
 
 _COUNTED = [
-    ("lodserve_http_started_total", {"method": "POST"}),
     ("lodserve_http_handled_total", {"status": "429"}),
+    ("lodserve_http_started_total", {"method": "POST"}),
 ]
 
 
