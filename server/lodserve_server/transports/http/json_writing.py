@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -129,7 +129,7 @@ async def joined_with(pieces: list[bytes], fields: dict[str, Any]) -> bytes:
     return await joined([*pieces[:-1], pieces[-1][:-1], ending])
 
 
-async def joined(pieces: list[bytes]) -> bytes:
+async def joined(pieces: Sequence[bytes | memoryview]) -> bytes:
     if sum(map(len, pieces)) < _LONG_JOIN:
         return b"".join(pieces)
     return await asyncio.to_thread(b"".join, pieces)  # Python copies so much without the GIL.

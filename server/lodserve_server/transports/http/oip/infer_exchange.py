@@ -21,7 +21,7 @@ from lodserve_server.calls.regions import RegionAccess
 from lodserve_server.calls.reply import Layout, Reply
 from lodserve_server.context import Session
 from lodserve_server.transports.http.json_reading import read_json
-from lodserve_server.transports.http.json_writing import write_json
+from lodserve_server.transports.http.json_writing import joined, write_json
 from lodserve_server.transports.http.link import HttpLink
 from lodserve_server.transports.http.oip.request import (
     BINARY_SIZE,
@@ -131,7 +131,7 @@ class InferExchange:
             if self._json_size + sum(map(len, self._binary)) > self._limits.max_message_size:
                 problem = "the reply would take too many bytes"
                 raise self._limits.refusal("max_message_size", problem)
-            body = b"".join([*text, *self._binary])
+            body = await joined([*text, *self._binary])
         is_json = self._document is not None and not self._binary
         headers = {} if is_json else {JSON_LENGTH: str(self._json_size)}
         # Most clients accept several encodings unasked. One that names a single one wants it.
