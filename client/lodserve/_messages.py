@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
+from lodserve._heap import expect_messages_of
 from lodserve._shared import SharedArrays
 from lodserve_proto import codec
 from lodserve_proto.attributes import as_attributes
@@ -92,4 +93,5 @@ def _join(header: bytes, inputs: Tensors, shared: SharedArrays | None) -> bytes:
             )
             pieces += [prefix, raw]
             position += len(prefix) + size
+    expect_messages_of(position)
     return b"".join(pieces)
