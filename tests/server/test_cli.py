@@ -17,6 +17,7 @@ from lodserve_proto.codec import SERVICE
 from lodserve_proto.dtypes import NUMERIC
 from lodserve_proto.v1 import inference_pb2, target_pb2
 from lodserve_server.cli import main, tensor_files
+from lodserve_server.cli.serve import serve
 from lodserve_server.cli.tensor_text import value_lines
 from support.golden import assert_same
 
@@ -302,3 +303,12 @@ main(["ops", "crop"])
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert all(part in printed for part in ("is serving", "lodserve-w0", "[7]", "Try: "))
+
+
+@pytest.mark.parametrize(
+    ("words", "variable", "expected"),
+    [([], "", False), (["--no-pin"], "", True), ([], "true", True), ([], "false", False)],
+)
+def test_a_flag_is_set_by_its_name_or_its_variable(words, variable, expected, monkeypatch):
+    monkeypatch.setenv("LODSERVE_NO_PIN", variable)
+    assert serve.make_context("serve", list(words)).params["no_pin"] is expected

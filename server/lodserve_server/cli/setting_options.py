@@ -31,7 +31,7 @@ def _option(setting: dataclasses.Field[Any]) -> click.Option:
 def _type(declared: Declaration) -> Any:
     match declared.kind:
         case "flag":
-            return None  # Given a type, click 8.2.0 takes a flag that is set for one that is not.
+            return bool
         case "choice":
             return click.Choice(declared.choices, case_sensitive=False)
         case "host":
