@@ -51,11 +51,14 @@ class Row:
     def name(self):
         return f"{self.op}, {self.work}"
 
+    def ours(self):
+        if self.chain:
+            return partial(self.chain, **self.inputs)
+        return partial(lodserve_kernels.run, self.op, self.inputs, self.attrs)
+
     def checked_sides(self):
         """A column and a call for each side. Raises Disagreement if one gives another answer."""
-        ours = partial(lodserve_kernels.run, self.op, self.inputs, self.attrs)
-        if self.chain:
-            ours = partial(self.chain, **self.inputs)
+        ours = self.ours()
         outputs = [tensor.data for tensor in ours().values()]
         sides = [(OURS, ours)]
         for peer in self.peers:

@@ -67,9 +67,9 @@ def run(model, *arrays):
     return model.run(feeds, Uninterrupted())
 
 
-def install_detect_as(folder, workloads, sample):
+def install_detect_as(folder, workloads, sample, source=FOLDER):
     """Writes the ready-made `detect` pipeline, with the sample as its model."""
-    shutil.copytree(FOLDER, folder)
+    shutil.copytree(source, folder)
     sample.copy_to(folder, workloads)
     text = (folder / "pipeline.toml").read_text()
     (folder / "pipeline.toml").write_text(text.replace('model = "model.onnx"\n', sample.keys()))

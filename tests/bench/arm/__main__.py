@@ -21,18 +21,27 @@ FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.command()
 @click.argument("patterns", nargs=-1)
 @click.option("--build", type=FOLDER, required=True, hidden=True)
-@click.option("--calls", "only_calls", is_flag=True, help="Count only whole calls of `detect`.")
+@click.option("--calls", "only_calls", is_flag=True, help="Count only whole served calls.")
+@click.option(
+    "--runtime",
+    "runtimes",
+    type=click.Choice(sorted({runtime for runtime, _ in calls.SIDES})),
+    multiple=True,
+    help="Count `detect` only on this runtime and on ONNX Runtime.",
+)
+@click.option("--checkout", type=FOLDER, default=".", help="Build and count this other checkout.")
 @click.option("--listing", is_flag=True, help="Also print the instructions of our hot loops.")
 @click.option("--check", is_flag=True, help="Fail on a scalar hot loop, or a missed target.")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write the results here.")
-def main(patterns, build, only_calls, listing, check, json_file):
-    """Estimates the speed on Arm of the kernels, and of `detect` on each runtime.
+def main(patterns, build, only_calls, runtimes, checkout, listing, check, json_file):
+    """Estimates the speed on Arm of the kernels, and of whole served calls.
 
     For a kernel, counts what one call executes under qemu, outside the Python interpreter, and has
     llvm-mca model the loops. The models know neither cache misses nor mispredicted branches.
-    PATTERNS choose among the kernels' rows, and leave out `detect`.
+    PATTERNS choose among the kernels' rows, and leave out the served calls.
 
-    For `detect`, counts all that a server executes for one call, as a Cortex-A76.
+    For `softmax`, a stream's frame and `detect`, counts all that a server executes for one call, as
+    a Cortex-A76, and shows it by stage. The interpreter is included, and the server's timers are not.
     """
     if only_calls and patterns:
         raise click.UsageError("PATTERNS choose among the kernels, which --calls leaves out")
@@ -40,7 +49,7 @@ def main(patterns, build, only_calls, listing, check, json_file):
         raise click.ClickException(calls.NEEDS)
     results, missed = ([], []) if only_calls else report_kernels(patterns, build, listing)
     if not patterns and data.FOLDER:
-        counted = calls.measure(build, Path(data.FOLDER))
+        counted = calls.measure(build, checkout, Path(data.FOLDER), runtimes)
         missed += calls.report(counted)
         results += counted
     elif not patterns:

@@ -1,14 +1,20 @@
-"""Counts the instructions of a whole `detect` call, in a real server emulated as a Cortex-A76."""
+"""Counts the instructions of whole calls, in a real server emulated as a Cortex-A76."""
 
 import os
 import re
 import tempfile
 from collections import Counter
+from contextlib import closing
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
+from statistics import median_low
 
 import numpy as np
 
-from bench.tables import figure, print_table
+from bench import data
+from bench.arm.stages import LOOP, STAGES, WORKER, Counts
+from bench.tables import print_table
 from lodserve import Client
 from support.detect import PHOTOS
 from support.runtimes import FASTESTDET, install_detect_as
@@ -26,59 +32,81 @@ SIDES = [
     ("ncnn", "float32"),
     ("ncnn", "float16"),
 ]
-PHOTO, CALLS, TARGET = "coffee.jpg", 5, 0.6
+PHOTO, TARGET = "coffee.jpg", 0.6
+# The interpreter specialises a function's bytecode once it has run eight times.
+WARM_CALLS, CALLS = 9, 5
 LABELS = ["person", "cat", "cup", "diningtable", "bowl", "bowl"]
 # How far a score, and a box's edge in pixels, may be from the baseline's. Even for float32, the
 # ncnn file stores its weights as float16.
 TOLERANCES = {"float32": (5e-3, 1), "float16": (0.02, 3)}
-# The first pattern that matches the file of an instruction names its part of the call.
-PARTS = {
-    "runtime": r"/(onnxruntime|openvino|ncnn)[^/]*/|^$",  # Generated code has no file.
-    "decoder": r"/(PIL|pillow\.libs)/",
-    "our kernels": r"/lodserve_kernels/",
-    "Python": r"/(lib)?python[\d.]+(\.so[\d.]*)?$",
-    "other": "",
-}
-RECORD = np.dtype([("address", "u8"), ("length", "u8"), ("count", "u8")])  # As in count.cpp.
-MOST_BLOCKS = 1 << 24
 LOAD_ENDED = re.compile(r"pipeline (?:loaded|failed)")
 
 
-def measure(build, workloads):
-    """Gives a result for each side. Its count is that of the shortest of a few warm calls."""
+def measure(build, checkout, workloads, runtimes):
+    """Gives a result for each kind of call. With no `runtimes`, `detect` runs on all of them."""
+    sides = [side for side in SIDES if side == SIDES[0] or not runtimes or side[0] in runtimes]
     with tempfile.TemporaryDirectory(dir=build) as name:
-        pipelines, counts = Path(name, "pipelines"), Path(name, "counts")
-        targets = [install(pipelines, workloads, *side) for side in SIDES]
-        records = np.memmap(counts, RECORD, "w+", shape=MOST_BLOCKS)
-        with emulated_server(build, pipelines, counts) as server, Client(server.address) as client:
-
-            def detect(target, *photos):
-                images = [(workloads / photo).read_bytes() for photo in photos]
-                return client.run(target, {"Image": images}, timeout=600)
-
-            def count(target):
-                before = executed(records)
-                detect(target, PHOTO)
-                return by_part(records, before, server.process.pid)
-
+        pipelines, file = Path(name, "pipelines"), Path(name, "counts")
+        targets = {side: install(pipelines, checkout, workloads, *side) for side in sides}
+        counts = Counts(file)
+        with (
+            emulated_server(build, pipelines, file) as server,
+            Client(server.address, timeout=600) as client,
+        ):
             # The server does not wait for a slow load.
-            wait_until(lambda: len(LOAD_ENDED.findall(server.output())) == len(SIDES), 900)
-            answers = [detect(target, *PHOTOS) for target in targets]
-            results = []
-            for (runtime, precision), target, found in zip(SIDES, targets, answers, strict=True):
-                result = {"name": f"detect, {runtime}, {precision}"}
-                if problem := disagreement(found, answers[0], precision):
-                    result["error"] = problem
-                else:
-                    parts = min((count(target) for _ in range(CALLS)), key=Counter.total)
-                    result |= {"instructions": parts.total(), "parts": dict(parts)}
-                results.append(result)
-            return results
+            wait_until(lambda: len(LOAD_ENDED.findall(server.output())) == len(sides), 900)
+            count = partial(count_call, counts, server)
+            return [*softmax_calls(client, count), *detect_calls(client, count, targets, workloads)]
 
 
-def install(pipelines, workloads, runtime, precision):
+def count_call(counts, server, name, call):
+    """Each count is the median of a few warm calls, which leaves out gRPC's own timers."""
+    for _ in range(WARM_CALLS):
+        call()
+    calls = [counts.during(call, server) for _ in range(CALLS)]
+    parts = {stage: Counter() for stage in STAGES}
+    for stage, owner in set().union(*calls):
+        parts[stage][owner] = median_low(counted[stage, owner] for counted in calls)
+    stages = {stage: owners.total() for stage, owners in parts.items()}
+    return {"name": name, "instructions": sum(stages.values()), "stages": stages, "parts": parts}
+
+
+def softmax_calls(client, count):
+    x = data.normal(1, 1024)
+    wanted = np.exp(x) / np.exp(x).sum()
+
+    def check(outputs):
+        np.testing.assert_allclose(outputs["Out"].data, wanted, rtol=1e-4)
+
+    yield count("softmax of 4 KB", lambda: check(client.run("softmax", {"X": x})))
+
+    frames = SimpleQueue()
+    with closing(client.stream("softmax", iter(frames.get, None))) as results:
+
+        def send_frame():
+            frames.put({"X": x})
+            check(next(results))
+
+        yield count("softmax of 4 KB, a stream's frame", send_frame)
+        frames.put(None)
+
+
+def detect_calls(client, count, targets, workloads):
+    def detect(target, *photos):
+        return client.run(target, {"Image": [(workloads / photo).read_bytes() for photo in photos]})
+
+    answers = {side: detect(target, *PHOTOS) for side, target in targets.items()}
+    for (runtime, precision), found in answers.items():
+        name = f"detect, {runtime}, {precision}"
+        if problem := disagreement(found, answers[SIDES[0]], precision):
+            yield {"name": name, "error": problem}
+        else:
+            yield count(name, partial(detect, targets[runtime, precision], PHOTO))
+
+
+def install(pipelines, checkout, workloads, runtime, precision):
     folder = pipelines / f"{runtime}_{precision}"
-    install_detect_as(folder, workloads, FASTESTDET[runtime])
+    install_detect_as(folder, workloads, FASTESTDET[runtime], checkout / "deploy/pipelines/detect")
     file, header = folder / "pipeline.toml", "[steps.model]\n"
     file.write_text(file.read_text().replace(header, f'{header}precision = "{precision}"\n'))
     return folder.name
@@ -88,7 +116,7 @@ def emulated_server(build, pipelines, counts):
     return Server(
         *("--pipelines", pipelines, "--reload-interval", 0),
         *("--cores", max(os.sched_getaffinity(0))),
-        command=[build / "python", "-m", "lodserve_server"],
+        command=[build / "python", "-m", "bench.arm.slow_timers"],
         env={
             "QEMU_CPU": "cortex-a76",
             "QEMU_PLUGIN": str(build / "count.so"),
@@ -106,48 +134,39 @@ def disagreement(found, baseline, precision):
         return f"it finds\n{rows}\nand the baseline finds\n{wanted}"
 
 
-def executed(records):
-    """The instructions that each block has run so far."""
-    blocks = records[1 : 1 + int(records[0]["count"])]
-    return blocks["length"] * blocks["count"]
-
-
-def by_part(records, before, pid):
-    since = executed(records)
-    since[: len(before)] -= before
-    ran = np.flatnonzero(since)
-    addresses, since = records["address"][1 + ran], since[ran]
-    parts = Counter()
-    maps = Path(f"/proc/{pid}/maps").read_text()
-    for start, end, file in re.findall(r"(?m)^(\w+)-(\w+)(?: \S+){4} *(.*)", maps):
-        part = next(part for part, pattern in PARTS.items() if re.search(pattern, file))
-        parts[part] += int(since[(addresses >= int(start, 16)) & (addresses < int(end, 16))].sum())
-    assert parts.total() == since.sum(), "some instructions ran outside the server's memory"
-    return parts
-
-
 def report(results):
     """Prints the results, and returns the targets that they miss."""
-    if "error" in results[0]:
+    if any("error" in result for result in results):
         return []
-    baseline = results[0]["instructions"]
-    results = [result for result in results if "error" not in result]
-    print(f"\nEstimates for a Cortex-A76: millions of instructions in a server, for {PHOTO}")
-    print_table(
-        ["work", "whole call", "of the first", *PARTS],
-        [
-            [
-                result["name"],
-                figure(result["instructions"] / 1e6),
-                f"{result['instructions'] / baseline:.0%}",
-                *(figure(result["parts"].get(part, 0) / 1e6) for part in PARTS),
-            ]
-            for result in results
-        ],
+    print(
+        f"\nEstimates for a Cortex-A76: thousands of instructions in a server; detect has {PHOTO}"
     )
-    share = min(result["instructions"] for result in results) / baseline
+    lines = []
+    for result in results:
+        whole, stages = result["instructions"], result["stages"]
+        ours = whole - stages["decoder"] - stages["runtime"]
+        lines.append([result["name"], *map(thousands, [whole, ours, *stages.values()])])
+    print_table(["work", "whole call", "outside decoder and runtime", *STAGES], lines)
+
+    print("\nThe two Python stages, by library")
+    owners = ["bytecode", "uvloop", "protobuf", "NumPy", "our bindings"]
+    lines = [
+        [result["name"], stage, *(thousands(result["parts"][stage][owner]) for owner in owners)]
+        for result in results
+        for stage in (LOOP, WORKER)
+    ]
+    print_table(["work", "stage", *owners], lines)
+
+    detects = [result["instructions"] for result in results if result["name"].startswith("detect")]
+    if len(detects) < len(SIDES):
+        return []
+    share = min(detects) / detects[0]
     verdict = (
         f"The best needs {share:.0%} of ONNX Runtime's instructions; the target is {TARGET:.0%}."
     )
     print(verdict)
     return [verdict] if share > TARGET else []
+
+
+def thousands(count):
+    return f"{count / 1000:,.0f}"

@@ -1,5 +1,5 @@
-// A qemu plugin. It counts the instructions that all threads run in each block of code, in the file
-// $LODSERVE_COUNTS, which another process may read meanwhile. That process also gives it its size.
+// A qemu plugin. It counts the instructions of each thread by their owner, in the file
+// $LODSERVE_COUNTS. Another process makes that file, reads it meanwhile, and names the owners.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -23,36 +23,57 @@ int qemu_plugin_version = INTERFACE;
 
 namespace {
 
-// The count of the first record is the number of records after it.
+constexpr size_t kOwners = 64, kThreads = 256, kBlocks = 1 << 24;
+
+// Code of owner 0, such as memcpy, counts for the last other owner that its thread has run.
 struct Record {
   void* host_address;
-  uint64_t length;
-  std::atomic<uint64_t> count;
+  uint32_t length, owner;
 };
 
-Record* records;
-size_t capacity;
+struct Thread {
+  uint64_t id, instructions[kOwners];
+};
 
-void on_run(unsigned, void* record) { ++static_cast<Record*>(record)->count; }
+struct Counts {
+  std::atomic<uint64_t> thread_count, block_count;
+  Thread threads[kThreads];
+  Record blocks[kBlocks];
+}* counts;
+
+thread_local Thread* thread;
+thread_local uint32_t owner;
+
+void on_run(unsigned, void* data) {
+  if (!thread) {
+    const size_t index = counts->thread_count++;
+    if (index >= kThreads) abort();
+    thread = &counts->threads[index];
+    thread->id = gettid();
+  }
+  const Record& record = *static_cast<Record*>(data);
+  if (record.owner != 0) owner = record.owner;
+  thread->instructions[owner] += record.length;
+}
 
 void on_translation(Id, Block* block) {
-  const size_t index = ++records->count;
-  if (index >= capacity) abort();
-  records[index].host_address = qemu_plugin_insn_haddr(qemu_plugin_tb_get_insn(block, 0));
-  records[index].length = qemu_plugin_tb_n_insns(block);
-  qemu_plugin_register_vcpu_tb_exec_cb(block, on_run, 0, &records[index]);
+  const size_t index = counts->block_count++;
+  if (index >= kBlocks) abort();
+  Record& record = counts->blocks[index];
+  record.host_address = qemu_plugin_insn_haddr(qemu_plugin_tb_get_insn(block, 0));
+  record.length = qemu_plugin_tb_n_insns(block);
+  qemu_plugin_register_vcpu_tb_exec_cb(block, on_run, 0, &record);
 }
 
 }  // namespace
 
 extern "C" int qemu_plugin_install(Id id) {
   const int file = open(getenv("LODSERVE_COUNTS"), O_RDWR);
-  const size_t size = lseek(file, 0, SEEK_END);
-  void* const mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (lseek(file, 0, SEEK_END) != sizeof(Counts)) return 1;
+  void* const mapped = mmap(nullptr, sizeof(Counts), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   if (mapped == MAP_FAILED) return 1;
   close(file);
-  records = static_cast<Record*>(mapped);
-  capacity = size / sizeof(Record);
+  counts = static_cast<Counts*>(mapped);
   qemu_plugin_register_vcpu_tb_trans_cb(id, on_translation);
   return 0;
 }

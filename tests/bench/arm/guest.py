@@ -14,9 +14,8 @@ from pathlib import Path
 import ncnn
 import numpy as np
 
-import lodserve_kernels
 from bench import peers
-from bench.families import matrix_nms, pixels, scores, softmax
+from bench.families import boxes, heads, masks, matrix_nms, pixels, pose, scores, softmax, text
 from bench.row import Disagreement
 from lodserve_kernels import isa
 
@@ -24,7 +23,12 @@ OPERATORS = {
     softmax: {"softmax", "sequence_softmax"},
     scores: {"log_softmax", "arg_max", "top_k_v2"},
     matrix_nms: {"matrix_nms"},
-    pixels: {"prepare_image"},
+    pixels: {"prepare_image", "crop_boxes"},
+    pose: {"pose post-processing", "yolo_nms"},
+    heads: {"rotated post-processing"},
+    boxes: {"decode_grid_boxes"},
+    masks: {"decode_masks", "class_map"},
+    text: {"crop_corners", "text_boxes"},
 }
 RUNTIME = "ONNX Runtime"
 
@@ -36,9 +40,10 @@ class Reference(peers.Peer):
 
 
 def on_portable_kernels(row):
-    def prepare(inputs):
+    def prepare(_):
         isa.select("portable")
-        outputs = [t.data for t in lodserve_kernels.run(row.op, inputs, row.attrs).values()]
+        call = row.ours()
+        outputs = [tensor.data for tensor in call().values()]
         isa.select("neon")
         return lambda: outputs, list
 

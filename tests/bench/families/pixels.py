@@ -22,6 +22,13 @@ def rows():
     ]:
         yield Row("prepare_image", work, {"Image": frame}, attrs, peers=[peer], **ROUNDING)
 
+    photo = np.ascontiguousarray(frame[:400, :600])
+    attrs = {"size": [352, 352], "swap_rb": True}
+    peer = peers.opencv(stretch, photo, 352)
+    yield Row(
+        "prepare_image", "600x400 to 352x352", {"Image": photo}, attrs, peers=[peer], **ROUNDING
+    )
+
     nv12 = data.rng().integers(0, 256, (1620, 1920), np.uint8)
     yield Row(
         "prepare_image",
@@ -57,8 +64,8 @@ def smooth(side, sampling):
     return {"size": [side, side], "sampling": sampling}
 
 
-def stretch(cv2, frame):
-    return cv2.dnn.blobFromImage(frame, 1 / 255, (640, 640), swapRB=True)
+def stretch(cv2, frame, side=640):
+    return cv2.dnn.blobFromImage(frame, 1 / 255, (side, side), swapRB=True)
 
 
 def from_nv12(cv2, frame):
