@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from lodserve_kernels.limits import IN_PROCESS, Limits
 from lodserve_kernels.origins import Origins
@@ -21,7 +22,7 @@ class Operator:
         self.signature = signature
         self.planner = planner
         self.origins = origins
-        self.cache = PlanCache(signature, self.plan_afresh)
+        self.cache = PlanCache(signature, self.plan_inputs)
 
     def plan(
         self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits = IN_PROCESS
@@ -32,8 +33,11 @@ class Operator:
     def plan_afresh(
         self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits = IN_PROCESS
     ) -> Plan:
+        return self.plan_inputs(inputs, self.signature.check_attrs(attrs), limits)
+
+    def plan_inputs(self, inputs: Tensors, checked_attrs: dict[str, Any], limits: Limits) -> Plan:
         elements = limits.check_inputs(self.signature, inputs)
-        plan = self.planner(**self.signature.check(inputs, attrs))
+        plan = self.planner(**self.signature.with_inputs(checked_attrs, inputs))
         plan.hold_to(limits, elements)
         return plan
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lodserve_kernels import isa
 from lodserve_kernels.limits import UNLIMITED, Limits
-from lodserve_proto.dtypes import NUMPY_DTYPES, Array, dtype_name
+from lodserve_proto.dtypes import NUMPY_DTYPES, TEXT_DTYPES, Array, dtype_name
 from lodserve_proto.errors import TooLargeError
 from lodserve_proto.lod import Lod
 from lodserve_proto.tensor import Tensor, trusted_tensor
@@ -17,22 +17,29 @@ from lodserve_proto.wording import byte_size
 # Known by its identity, so that no caller's int can pass for it. As it is, it allows anything.
 WORK_LIMIT = np.int64(UNLIMITED)
 
+_ITEM_BYTES = {name: dtype.itemsize for name, dtype in (NUMPY_DTYPES | TEXT_DTYPES).items()}
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class Output:
-    """A buffer that is not allocated yet."""
+    """A buffer that is not allocated yet. `nbytes` is what it counts against the limits."""
 
     shape: tuple[int, ...]
-    dtype: str = "float32"
-    lod: Lod = ()
+    dtype: str
+    lod: Lod
+    size: int
+    nbytes: int
+
+    def __init__(self, shape: tuple[int, ...], dtype: str = "float32", lod: Lod = ()) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.lod = lod
+        self.size = size = math.prod(shape)
+        self.nbytes = size * _ITEM_BYTES[dtype]
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Output":
         return cls(tensor.data.shape, dtype_name(tensor.data), tensor.lod)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * NUMPY_DTYPES[self.dtype].itemsize
 
     def allocate(self) -> Array:
         return np.empty(self.shape, NUMPY_DTYPES[self.dtype])
@@ -64,12 +71,11 @@ class Plan:
         """Refuses a plan that is past the limits, and tells a metered kernel what it may spend."""
         total, steps = 0, self.steps + elements_read
         for name, output in self.outputs.items():
-            size, elements = output.nbytes, math.prod(output.shape)
-            total += size
-            steps += elements
+            total += output.nbytes
+            steps += output.size
             # NumPy refuses even an empty array if its other dimensions overflow.
             if total > limits.max_output_size or (
-                size == 0 and math.prod(filter(None, output.shape)) >= 1 << 59
+                output.size == 0 and math.prod(filter(None, output.shape)) >= 1 << 59
             ):
                 raise TooLargeError(
                     f"output {name} of shape {list(output.shape)} takes the result past "
@@ -95,9 +101,9 @@ class Plan:
 
     def run_here(self) -> dict[str, Tensor]:
         """Runs on the calling thread. If that is a worker, idle ones help with a large kernel."""
-        buffers = (*map(Output.allocate, self.outputs.values()),)
+        buffers = [output.allocate() for output in self.outputs.values()]
         if isinstance(self.work, str):
-            isa.call_kernel(self.work, buffers + self.args)
+            isa.call_kernel(self.work, (*buffers, *self.args))
         else:
             self.work(*buffers, *self.args)
         return self.results(buffers)

@@ -3,6 +3,7 @@
 A camera gives the same shapes and attributes with every frame, and planning them again takes
 longer than a small kernel does. A key holds all that planning may read: the limits, the
 attributes, each input's shape, dtype and LoD, and the values of the inputs that steer the plan.
+A call with new shapes, as ragged batches always have, still reuses the check of its attributes.
 """
 
 import marshal
@@ -11,7 +12,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from lodserve_kernels.limits import Limits
 from lodserve_kernels.plan import Plan
@@ -26,9 +27,14 @@ from lodserve_proto.tensor import Tensor, Tensors, as_tensors, trusted_tensor
 MAX_PLANS = 128
 MAX_BYTES = 256 * 1024
 MAX_PLAN_BYTES = 32 * 1024
+# A kept plan holds such an array twice, and hashing a larger one takes longer than planning does.
+_MAX_KEYED_BYTES = MAX_PLAN_BYTES // 2
+_MAX_ATTR_SETS = 8
+_MAX_ATTR_BYTES = 1024
 
 _Key = tuple[object, ...]
-_Planner = Callable[[Tensors, dict[str, Attribute], Limits], Plan]
+_TOO_LARGE: _Key = ()
+_Planner = Callable[[Tensors, dict[str, Any], Limits], Plan]
 
 
 class PlanCache:
@@ -38,10 +44,12 @@ class PlanCache:
     use the cache.
     """
 
-    def __init__(self, signature: Signature, plan_afresh: _Planner) -> None:
+    def __init__(self, signature: Signature, plan_inputs: _Planner) -> None:
+        self._check_attrs = signature.check_attrs
         self._slots = signature.inputs
         self._steering = {name for name, slot in self._slots.items() if slot.steers_plan}
-        self._plan_afresh = plan_afresh
+        self._plan_inputs = plan_inputs
+        self._checked_attrs: dict[bytes, dict[str, Any]] = {}
         self._templates: dict[_Key | None, Template] = {}
         self._sizes: dict[_Key, int] = {}
         self._writing = threading.Lock()
@@ -50,39 +58,39 @@ class PlanCache:
 
     def plan(self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits) -> Plan:
         arrays: list[Array] = []
-        key = self._key(inputs, attrs, limits, arrays)
+        packed = _packed(attrs)
+        key = self._key(inputs, packed, limits, arrays)
         if template := self._templates.get(key):
             return template.bind(arrays)
-        if key and self._count_miss(key) == 2 and self._is_passed_as_given(inputs):
-            return self._learn(inputs, attrs, limits)
-        return self._plan_afresh(inputs, attrs, limits)
+        checked = self._checked_attrs.get(packed) or self._learn_attrs(attrs, packed)
+        if key and self._count_miss(hash(key)) == 2 and self._is_passed_as_given(inputs):
+            return self._learn(inputs, checked, packed, limits)
+        return self._plan_inputs(inputs, checked, limits)
 
     def run(
         self, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None, limits: Limits
     ) -> dict[str, Tensor]:
         """Plans and runs a caller's own arguments, converting them only if no kept plan matches."""
         arrays: list[Array] = []
-        key = None
-        if type(inputs) is dict:
-            key = self._key(inputs, {} if attrs is None else attrs, limits, arrays)
+        packed = _NO_ATTRS if attrs is None else _packed(attrs)
+        key = self._key(inputs, packed, limits, arrays) if type(inputs) is dict else None
         if template := self._templates.get(key):
             return template.run(arrays)
-        planner: _Planner = self.plan
-        if key and hash(key) not in self._misses:
-            self._count_miss(key)
-            planner = self._plan_afresh  # A new call need not make its key a second time.
-        return planner(as_tensors(inputs), as_attributes(attrs), limits).run_here()
+        checked = self._checked_attrs.get(packed)
+        if key is None or checked is None or (digest := hash(key)) in self._misses:
+            return self.plan(as_tensors(inputs), as_attributes(attrs), limits).run_here()
+        # There is no plan to find or to keep, so the call need not make its key a second time.
+        if key:
+            self._count_miss(digest)
+        return self._plan_inputs(as_tensors(inputs), checked, limits).run_here()
 
     def _key(
-        self, inputs: Mapping[str, Any], attrs: Any, limits: Limits, arrays: list[Array]
+        self, inputs: Mapping[str, Any], packed: bytes, limits: Limits, arrays: list[Array]
     ) -> _Key | None:
-        """None for a call that cannot be kept. Also appends the inputs' arrays to `arrays`."""
-        try:
-            # Unlike ==, marshal tells 1 from 1.0 and True, and 0.0 from -0.0. Its version 2 writes
-            # equal values alike, whichever objects they share.
-            key: list[object] = [limits.fingerprint, marshal.dumps(attrs, 2)]
-        except ValueError:
+        """None for a call that needs converting. Also appends the inputs' arrays to `arrays`."""
+        if not packed:
             return None
+        key: list[object] = [limits.fingerprint, packed]
         for name, given in inputs.items():
             # An empty list stays whole and is refused below, as a caller means an array by it.
             for tensor in given if type(given) is list and given else (given,):
@@ -90,28 +98,35 @@ class PlanCache:
                     data = tensor.data
                     key += (name, data.shape, data.dtype)
                     for level in tensor.lod:
-                        if level.nbytes > MAX_PLAN_BYTES:
-                            return None
+                        if level.nbytes > _MAX_KEYED_BYTES:
+                            return _TOO_LARGE
                         key.append(level.tobytes())
-                elif type(given) is np.ndarray and given.flags.c_contiguous:
+                elif type(given) is ndarray and given.flags.c_contiguous:
                     data = given
                     key += (name, data.shape, data.dtype)
                 else:
                     return None
                 if name in self._steering:
-                    if data.nbytes > MAX_PLAN_BYTES:
-                        return None
+                    if data.nbytes > _MAX_KEYED_BYTES:
+                        return _TOO_LARGE
                     key.append(data.tobytes())
                 arrays.append(data)
         return tuple(key)
 
-    def _count_miss(self, key: _Key) -> int:
-        digest = hash(key)
+    def _count_miss(self, digest: int) -> int:
         misses = self._misses.get(digest, 0) + 1
         if misses == 1 and len(self._misses) >= MAX_PLANS:
             self._misses.clear()
         self._misses[digest] = misses
         return misses
+
+    def _learn_attrs(self, attrs: dict[str, Attribute], packed: bytes) -> dict[str, Any]:
+        checked = self._check_attrs(attrs)
+        if 0 < len(packed) <= _MAX_ATTR_BYTES:
+            if len(self._checked_attrs) >= _MAX_ATTR_SETS:
+                self._checked_attrs.clear()
+            self._checked_attrs[packed] = checked
+        return checked
 
     def _is_passed_as_given(self, inputs: Tensors) -> bool:
         """False for text and for converted data, of which a plan holds a copy and not the input."""
@@ -124,20 +139,22 @@ class PlanCache:
                     return False
         return True
 
-    def _learn(self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits) -> Plan:
+    def _learn(
+        self, inputs: Tensors, checked: dict[str, Any], packed: bytes, limits: Limits
+    ) -> Plan:
         inputs = {
             name: [self._isolate(name, tensor) for tensor in given]
             if isinstance(given, list)
             else self._isolate(name, given)
             for name, given in inputs.items()
         }
-        plan = self._plan_afresh(inputs, attrs, limits)
+        plan = self._plan_inputs(inputs, checked, limits)
         arrays: list[Array] = []
-        key = self._key(inputs, attrs, limits, arrays)
+        key = self._key(inputs, packed, limits, arrays)
         # Only the inputs that do not steer are views now, and only they differ in later calls.
         views = {number: array for number, array in enumerate(arrays) if array.base is not None}
         template = Template.of(plan, views)
-        if key is None or template is None:
+        if not key or template is None:
             return plan
         self._keep(key, template)
         return template.bind(arrays)
@@ -166,6 +183,21 @@ class PlanCache:
             self._misses.pop(hash(key), None)
         finally:
             self._writing.release()
+
+
+def _packed(attrs: Any) -> bytes:
+    """Empty for attributes that need converting.
+
+    Unlike ==, marshal tells 1 from 1.0 and True, and 0.0 from -0.0. Its version 2 writes equal
+    values alike, whichever objects they share.
+    """
+    try:
+        return marshal.dumps(attrs, 2)
+    except ValueError:
+        return b""
+
+
+_NO_ATTRS = _packed({})
 
 
 def _copy_of(lod: Lod) -> Lod:

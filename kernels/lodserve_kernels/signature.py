@@ -216,17 +216,26 @@ class Signature:
 
     def check(self, inputs: Tensors, attrs: Mapping[str, Attribute]) -> dict[str, Any]:
         """Every input and attribute by name, converted, with defaults or None for the absent."""
+        return self.with_inputs(self.check_attrs(attrs), inputs)
+
+    def check_attrs(self, attrs: Mapping[str, Attribute]) -> dict[str, Any]:
+        """The first half of `check`, which calls with equal attributes can share."""
         arguments: dict[str, Any] = self._defaults.copy()
-        for name, tensor in inputs.items():
-            slot = self.inputs.get(name)
-            if slot is None:
-                raise InvalidArgumentError(unknown_name("input", name, self.inputs))
-            arguments[name] = slot.check(tensor)
         for name, value in attrs.items():
             attr = self.attrs.get(name)
             if attr is None:
                 raise InvalidArgumentError(unknown_name("attribute", name, self.attrs))
             arguments[name] = attr.check(value)
+        return arguments
+
+    def with_inputs(self, checked_attrs: dict[str, Any], inputs: Tensors) -> dict[str, Any]:
+        """The second half of `check`. It leaves `checked_attrs` unchanged."""
+        arguments = checked_attrs.copy()
+        for name, tensor in inputs.items():
+            slot = self.inputs.get(name)
+            if slot is None:
+                raise InvalidArgumentError(unknown_name("input", name, self.inputs))
+            arguments[name] = slot.check(tensor)
         for name in self.required:
             if arguments[name] is None:
                 raise InvalidArgumentError(self._missing(arguments))

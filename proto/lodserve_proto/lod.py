@@ -24,7 +24,7 @@ def checked_lod(levels: Iterable[ArrayLike], shape: tuple[int, ...]) -> Lod:
         else:
             count = len(lod[depth + 1]) - 1
             _check_level(lod[depth], depth, count, f"the number of sequences in level {depth + 1}")
-        lod[depth].flags.writeable = False
+        lod[depth].setflags(write=False)
     return lod
 
 
@@ -32,8 +32,8 @@ def offsets_of(lengths: ArrayLike) -> Offsets:
     """The read-only running sum of `lengths`, from 0."""
     lengths = np.asarray(lengths)
     offsets = np.zeros(lengths.size + 1, np.int64)
-    offsets[1:] = lengths.cumsum(dtype=np.int64)
-    offsets.flags.writeable = False
+    np.add.accumulate(lengths.reshape(-1), dtype=np.int64, out=offsets[1:])
+    offsets.setflags(write=False)
     return offsets
 
 
@@ -58,7 +58,7 @@ def _as_list(items: Iterable[ArrayLike], what: str) -> list[Any]:
 def _as_levels(levels: Iterable[ArrayLike], what: str) -> list[Offsets]:
     arrays = []
     for depth, level in enumerate(_as_list(levels, what)):
-        if np.isscalar(level):
+        if type(level) is not np.ndarray and np.isscalar(level):
             raise InvalidArgumentError(
                 f"{what} is a list of levels, not of numbers: write [[0, 3, 5]], not [0, 3, 5]"
             )
@@ -80,8 +80,7 @@ def _check_level(offsets: Offsets, depth: int, end: int, end_meaning: str) -> No
         problem = "is empty, but must start at 0"
     elif offsets[0] != 0:
         problem = f"starts at {offsets[0]}, but must start at 0"
-    elif falls.any():
-        at = int(falls.argmax())
+    elif falls.size and falls[at := falls.argmax()]:  # This takes a fraction of the time of `any`.
         problem = f"falls from {offsets[at]} to {offsets[at + 1]}, but must never decrease"
     elif offsets[-1] != end:
         problem = f"ends at {offsets[-1]}, but must end at {end_meaning} ({end})"

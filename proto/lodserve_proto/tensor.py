@@ -98,6 +98,7 @@ class Tensor:
 # The slots' own setters bypass the frozen check, at a third of object.__setattr__'s cost.
 _set_data = Tensor.__dict__["data"].__set__
 _set_lod = Tensor.__dict__["lod"].__set__
+_new = object.__new__
 
 Input: TypeAlias = Tensor | ArrayLike | Sequence[Tensor | ArrayLike]
 Tensors: TypeAlias = dict[str, Tensor | list[Tensor]]
@@ -105,7 +106,7 @@ Tensors: TypeAlias = dict[str, Tensor | list[Tensor]]
 
 def trusted_tensor(data: Array, lod: Lod = ()) -> Tensor:
     """Wraps an array and a LoD that are already known to be sound, checking neither."""
-    tensor = object.__new__(Tensor)
+    tensor = _new(Tensor)
     _set_data(tensor, data)
     _set_lod(tensor, lod)
     return tensor
@@ -122,7 +123,7 @@ def as_tensors(inputs: Mapping[str, Any]) -> Tensors:
         try:
             if isinstance(value, Tensor):
                 tensors[slot] = value
-            elif isinstance(value, list | tuple) and value and _is_tensor_list(value):
+            elif isinstance(value, (list, tuple)) and value and _is_tensor_list(value):
                 tensors[slot] = [v if isinstance(v, Tensor) else Tensor(v) for v in value]
             elif value is not None:
                 tensors[slot] = trusted_tensor(as_array(value))

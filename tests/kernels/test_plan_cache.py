@@ -239,6 +239,18 @@ def test_memory_is_bounded(sequences):
     assert held < 1.5 * MAX_BYTES  # The plans' own objects come on top of what is counted.
 
 
+def test_new_shapes_reuse_only_equal_attributes():
+    for rows, axis in enumerate([0, 1, 0, 1], 1):
+        check("softmax", {"X": X[:rows]}, {"axis": axis})
+    with pytest.raises(InvalidArgumentError, match="must be of type int"):
+        run("softmax", {"X": X[:, :2].copy()}, {"axis": True})
+
+
+def test_a_lod_that_is_too_large_for_a_key_is_followed():
+    for first in (1, 1, 1, 2):
+        check("sequence_pool", ragged([0, *[first] * 5000, 4]))
+
+
 def test_threads_share_the_cache_while_it_evicts():
     def call(seed):
         for size in np.random.default_rng(seed).integers(1, 2 * MAX_PLANS, 300):

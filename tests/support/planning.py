@@ -23,7 +23,7 @@ def count_plans(monkeypatch):
 
     for operator in OPERATORS.values():
         monkeypatch.setattr(operator, "planner", counted(operator.planner))
-        monkeypatch.setattr(operator, "cache", PlanCache(operator.signature, operator.plan_afresh))
+        monkeypatch.setattr(operator, "cache", PlanCache(operator.signature, operator.plan_inputs))
     return counts
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lodserve_kernels.ops._cutting import first_rows
 from lodserve_kernels.ops._lengths import greatest, lengths_of
 from lodserve_kernels.origins import Chosen
 from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
@@ -61,18 +62,14 @@ def plan_detections(
 ) -> Plan:
     """Plans a kernel that fills a `Detections` (detection/detections.h). It gets `args` last."""
     _check_shapes(boxes, scores)
-    images, classes, count = scores.shape
+    images, classes, count = shape = scores.shape
     per_class = _at_most(nms_top_k, count)
     per_image = _at_most(keep_top_k, per_class * (classes - (0 <= background_label < classes)))
-    limits = (background_label, per_class, per_image if images else 0)
-    return Plan(
-        _outputs(counts_name, images, images * per_image),
-        kernel,
-        (boxes, scores, scores.shape, *limits, *args, WORK_LIMIT),
-        partial(_cut, counts_name),
-        scratch=BYTES_PER_CLASS * classes if scores.size else 0,
-        finish_is_reusable=True,
-    )
+    if not images:
+        per_image = 0
+    args = (boxes, scores, shape, background_label, per_class, per_image, *args, WORK_LIMIT)
+    scratch = BYTES_PER_CLASS * classes if scores.size else 0
+    return _plan(kernel, counts_name, images, images * per_image, args, scratch)
 
 
 def plan_ragged_detections(
@@ -99,14 +96,9 @@ def plan_ragged_detections(
     starts = np.zeros(len(offsets), np.int64)
     np.minimum(np.minimum(lengths, per_class) * wanted, per_image).cumsum(out=starts[1:])
     shape, limits = (len(lengths), classes, longest), (background_label, per_class, per_image)
-    return Plan(
-        _outputs(counts_name, len(lengths), starts.item(-1)),
-        kernel,
-        (boxes, scores, shape, *limits, offsets, starts, *args, WORK_LIMIT),
-        partial(_cut, counts_name),
-        scratch=BYTES_PER_CLASS * classes if scores.size else 0,
-        finish_is_reusable=True,
-    )
+    args = (boxes, scores, shape, *limits, offsets, starts, *args, WORK_LIMIT)
+    scratch = BYTES_PER_CLASS * classes if scores.size else 0
+    return _plan(kernel, counts_name, len(lengths), starts.item(-1), args, scratch)
 
 
 def plan_best_rows(
@@ -120,13 +112,8 @@ def plan_best_rows(
         raise _too_many(scores, scores.size, "values")
     images = len(scores)
     per_image = _at_most(keep_top_k, count) if images else 0
-    return Plan(
-        _outputs("RoisNum", images, images * per_image),
-        kernel,
-        (scores, scores.shape, per_image, *args, WORK_LIMIT),
-        partial(_cut, "RoisNum"),
-        finish_is_reusable=True,
-    )
+    args = (scores, scores.shape, per_image, *args, WORK_LIMIT)
+    return _plan(kernel, "RoisNum", images, images * per_image, args, 0)
 
 
 def check_boxes_per_class(boxes: Array, scores: Array) -> None:
@@ -139,14 +126,19 @@ def check_boxes_per_class(boxes: Array, scores: Array) -> None:
         raise _too_many(scores, scores.size, "boxes in the batch")
 
 
-def _outputs(counts_name: str, images: int, rows: int) -> dict[str, Output]:
-    return {
+def _plan(
+    kernel: str, counts_name: str, images: int, rows: int, args: tuple[object, ...], scratch: int
+) -> Plan:
+    outputs = {
         "Out": Output((rows, 6)),
         "Index": Output((rows, 1), "int32"),
         counts_name: Output((images,), "int32"),
         # As a buffer it counts against the output limit: an empty input can claim any batch size.
         "LoD": Output((images + 1,), "int64"),
     }
+    plan = Plan(outputs, kernel, args, partial(_cut, counts_name))
+    plan.scratch, plan.finish_is_reusable = scratch, True
+    return plan
 
 
 def _at_most(top_k: int, count: int) -> int:
@@ -184,12 +176,9 @@ def _cut(
     counts_name: str, rows: Array, indices: Array, counts: Array, offsets: Array
 ) -> dict[str, Tensor]:
     offsets.setflags(write=False)
-    kept = offsets.item(-1)
-    if kept < len(rows):
-        # A view would keep the whole buffer alive.
-        rows, indices = rows[:kept].copy(), indices[:kept].copy()
+    kept, lod = offsets.item(-1), (offsets,)
     return {
-        "Out": trusted_tensor(rows, (offsets,)),
-        "Index": trusted_tensor(indices, (offsets,)),
+        "Out": trusted_tensor(first_rows(rows, kept), lod),
+        "Index": trusted_tensor(first_rows(indices, kept), lod),
         counts_name: trusted_tensor(counts),
     }

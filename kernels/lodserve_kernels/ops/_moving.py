@@ -2,7 +2,7 @@
 
 import math
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,18 +47,9 @@ def moving(plan: Plan, *, repeats: bool = False) -> Plan:
 
     args = tuple(map(numbered, plan.args))
     sizes = list(map(sys.getsizeof, items))
-    most = math.prod(out.shape) * max(sizes, default=0)
-    numbers = _Numbers(out.shape, "int64", text_bytes=most if repeats else min(most, sum(sizes)))
+    most = out.size * max(sizes, default=0)
+    numbers = Output(out.shape, "int64")
+    # The text that the numbers will stand for counts against the output limit.
+    numbers.nbytes += most if repeats else min(most, sum(sizes))
     outputs = plan.outputs | {name: numbers}
     return replace(plan, outputs=outputs, args=args, finish=finish, finish_is_reusable=False)
-
-
-@dataclass(slots=True)
-class _Numbers(Output):
-    """Counts the text that it will stand for against the output limit."""
-
-    text_bytes: int = 0
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * 8 + self.text_bytes

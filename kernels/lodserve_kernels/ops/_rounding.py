@@ -19,13 +19,14 @@ _LARGE_LOGIT = 64
 _BYTES_PER_ELEMENT = 16  # The copies that NumPy makes at most, besides those for sorting.
 _BYTES_TO_SORT = 80
 _SIGN = 1 << 31
+_FLOAT32 = np.dtype(np.float32)
 
 # The axis that an operator compares along, None for all of them, or the offsets of sequences.
 Groups = int | Array | None
 
 
 def is_wide(x: Array) -> bool:
-    return x.dtype != np.float32
+    return x.dtype != _FLOAT32
 
 
 def in_python(plan: Plan, x: Array, work: Callable[..., object], sorted_count: int = 0) -> Plan:
@@ -55,12 +56,12 @@ def rounding(plan: Plan, x: Array, rounded: Callable[[], Array], sorted_count: i
 
 def keeping_best(plan: Plan, x: Array, groups: Groups) -> Plan:
     """For a kernel that looks for the largest value of each group."""
-    return rounding(plan, x, partial(untied, x, groups))
+    return rounding(plan, x, partial(untied, x, groups)) if is_wide(x) else plan
 
 
 def keeping_differences(plan: Plan, x: Array, groups: Groups) -> Plan:
     """For a softmax, which depends only on the differences within each group."""
-    return rounding(plan, x, lambda: centered(x, groups).astype(np.float32))
+    return rounding(plan, x, partial(_centered_float32, x, groups)) if is_wide(x) else plan
 
 
 def keeping_order(plan: Plan, scores: Array, threshold: float) -> Plan:
@@ -116,6 +117,10 @@ def rounded_boxes(name: str, boxes: Array) -> Array:
                 f"corners by up to {error:.3g}; move the boxes nearer to the origin"
             )
     return rounded
+
+
+def _centered_float32(x: Array, groups: Groups) -> Array:
+    return centered(x, groups).astype(np.float32)
 
 
 def _largest(x: Array, groups: Groups) -> Array:

@@ -1,6 +1,7 @@
 from functools import partial
 
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._cutting import first_rows
 from lodserve_kernels.ops._lengths import LENGTH_DTYPES, checked_lengths
 from lodserve_kernels.origins import Copied
 from lodserve_kernels.plan import Output, Plan
@@ -97,5 +98,4 @@ def _misshapen(tokens: Array, form: str) -> InvalidArgumentError:
 
 def _cut(outer: Lod, tokens: Array, offsets: Array) -> dict[str, Tensor]:
     offsets.setflags(write=False)
-    # A view would keep the whole buffer alive.
-    return {"Output": trusted_tensor(tokens[: offsets.item(-1)].copy(), (*outer, offsets))}
+    return {"Output": trusted_tensor(first_rows(tokens, offsets.item(-1)), (*outer, offsets))}

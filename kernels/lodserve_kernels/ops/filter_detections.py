@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._cutting import first_rows
 from lodserve_kernels.ops._transforms import CLIP, TRANSFORM
 from lodserve_kernels.origins import Copied
 from lodserve_kernels.plan import Output, Plan
@@ -193,7 +194,7 @@ def _edges(zone: list[float]) -> Array | None:
 def _cut(above: Lod, rows: Array, indices: Array, offsets: Array) -> dict[str, Tensor]:
     offsets.setflags(write=False)
     kept, lod = offsets.item(-1), (*above, offsets)
-    if kept < len(rows):
-        # A view would keep the whole buffer alive.
-        rows, indices = rows[:kept].copy(), indices[:kept].copy()
-    return {"Out": trusted_tensor(rows, lod), "Index": trusted_tensor(indices, lod)}
+    return {
+        "Out": trusted_tensor(first_rows(rows, kept), lod),
+        "Index": trusted_tensor(first_rows(indices, kept), lod),
+    }

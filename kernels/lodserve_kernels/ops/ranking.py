@@ -8,6 +8,7 @@ import numpy as np
 from lodserve_kernels import isa
 from lodserve_kernels.axes import split_at_axis
 from lodserve_kernels.declaration import operator
+from lodserve_kernels.ops._cutting import first_rows
 from lodserve_kernels.ops._rounding import (
     centered,
     check_integers,
@@ -310,7 +311,7 @@ def _cut_to_kept(
     offsets.setflags(write=False)
     kept, lod = offsets.item(-1), (*outer, offsets)
     return {
-        "Out": trusted_tensor(tokens[:kept].copy(), lod),
-        "Scores": trusted_tensor(scores[:kept].copy(), lod),
+        "Out": trusted_tensor(first_rows(tokens, kept), lod),
+        "Scores": trusted_tensor(first_rows(scores, kept), lod),
         "Confidence": trusted_tensor(confidence, outer),
     }
