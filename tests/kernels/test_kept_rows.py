@@ -79,7 +79,7 @@ def test_gather_rows(dtype):
     rows = (uniform(2, 5, 7) * 200).astype(dtype)
     flat = rows.reshape(10, 7)
     # The calls after the second one use a cached plan, with other indices.
-    for picks in ([9, 0, 0], [1, 2, 3], [4, 5, 9], [8, 8, 7], []):
+    for picks in ([9, 0, 0], [1, 2, 3], [4, 5, 9], [8, 8, 7], [], [3, 9, 0] * 90):
         index = Tensor(np.int32(picks).reshape(-1, 1), [[0, 0, len(picks)]])
         for axis, x in enumerate([flat, rows, rows.transpose(0, 2, 1).copy()]):
             inputs = {"X": guarded(x), "Index": index}

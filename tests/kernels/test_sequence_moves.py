@@ -8,6 +8,7 @@ from lodserve_proto.dtypes import NUMERIC, TEXT
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from support.golden import assert_same
 from support.memory import guarded
+from support.workers import run_on_workers
 
 PAIR = Tensor([1, 2, 3], [[0, 2, 3]])
 NESTED = Tensor([1, 2, 3], [[0, 2], [0, 2, 3]])
@@ -79,6 +80,14 @@ def test_empty_input_is_ordinary(lengths, row, dtype):
 def test_sequences_are_split_between_parts(seed):
     rng = np.random.default_rng(seed)
     check_every_move(rng, [0, *rng.integers(0, 150, 4), 0, 3], (1001,), "int32")
+
+
+def test_short_repeats_stay_in_their_part():
+    lengths = np.random.default_rng(0).integers(0, 40, 8000)
+    x = np.arange(8000, dtype=np.int32)
+    inputs = {"X": x, "Y": Tensor.from_lengths(np.empty((lengths.sum(), 0)), lengths)}
+    out = run_on_workers(3, "sequence_expand_as", inputs)["Out"]
+    np.testing.assert_array_equal(out.data, x.repeat(lengths))
 
 
 @pytest.mark.parametrize(

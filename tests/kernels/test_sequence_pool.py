@@ -22,6 +22,7 @@ def test_equals_the_reference(pooltype):
     rng = np.random.default_rng(0)
     busy = [0, 1, 131, 0, 16, 7, 0]
     cases = [(busy, width) for width in (0, 1, 3, 16, 87, 1030)] + [([], 3), ([0, 0], 3)]
+    cases += [([], 1), ([0, 0], 1), ([*range(40), 1100, 3], 1)]
     for lengths, width in cases:
         # Quarters add up exactly, and tie often.
         data = (rng.integers(-40, 40, (sum(lengths), width)) / 4).astype(np.float32)

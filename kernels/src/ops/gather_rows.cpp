@@ -3,15 +3,28 @@
 namespace lodserve {
 namespace {
 
-template <int64_t Size>
-void copy_strided(std::byte* to, In<std::byte> from, int64_t count, int64_t stride) {
-  for (int64_t i = 0; i < count; ++i) {
-    std::memcpy(to + i * Size, (from + i * stride * Size).address(), Size);
-  }
+constexpr int64_t kTileRows = 128;
+
+// Fills `rows` rows of `count` values, which start at `firsts` and lie `stride` apart. It takes a
+// few columns at a time, since a whole row touches more pages than the TLB holds.
+template <class T>
+void copy_strided(std::byte* out, In<std::byte> x, const int64_t* firsts, int64_t rows,
+                  int64_t count, int64_t stride) {
+  const auto copy_columns = [&]<int kColumns>(int64_t column) {
+    const In<T> from = In<T>::at(x.address()) + column * stride;
+    for (int64_t row = 0; row < rows; ++row) {
+      T values[kColumns];
+      for (int i = 0; i < kColumns; ++i) values[i] = from[firsts[row] + i * stride];
+      std::memcpy(out + (row * count + column) * sizeof(T), values, sizeof values);
+    }
+  };
+  int64_t column = 0;
+  for (; column + 4 <= count; column += 4) copy_columns.template operator()<4>(column);
+  for (; column < count; ++column) copy_columns.template operator()<1>(column);
 }
 
 // `x` is [total / stride, width, stride], so a row's values lie `stride` apart. `wrong` gets the
-// position and the value of the first index that is out of range, or -1. Such a row is zeros.
+// position and the value of the first index that is out of range, or -1. The rows are then zeros.
 void gather_rows(Context& context, std::byte* out, int64_t* wrong, In<std::byte> x,
                  In<int32_t> indices, int64_t rows, int64_t total, int64_t stride, int64_t width,
                  int64_t start, int64_t stop, int64_t item_size) {
@@ -20,26 +33,32 @@ void gather_rows(Context& context, std::byte* out, int64_t* wrong, In<std::byte>
     const int64_t index = indices[row];
     if (index < 0 || index >= total) wrong[0] = row, wrong[1] = index;
   }
-  const int64_t count = stop - start;
+  const int64_t count = stop - start, row_bytes = count * item_size;
   if (count == 0) return;
-  const auto copy = item_size == 1   ? copy_strided<1>
-                    : item_size == 2 ? copy_strided<2>
-                    : item_size == 4 ? copy_strided<4>
-                                     : copy_strided<8>;
+  if (wrong[0] >= 0) {
+    std::memset(out, 0, rows * row_bytes);
+    return;
+  }
+  const auto first_of = [&](int64_t row) {
+    // Another thread of the caller may have changed the index since it was checked.
+    const int64_t index = std::clamp<int64_t>(indices[row], 0, total - 1);
+    return (index / stride * width + start) * stride + index % stride;
+  };
+  const auto copy = item_size == 1   ? copy_strided<uint8_t>
+                    : item_size == 2 ? copy_strided<uint16_t>
+                    : item_size == 4 ? copy_strided<uint32_t>
+                                     : copy_strided<uint64_t>;
   parallel_for(context, rows, count, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      std::byte* to = out + row * count * item_size;
-      const int64_t index = indices[row];
-      if (index < 0 || index >= total) {
-        std::memset(to, 0, count * item_size);
-        continue;
+    if (stride == 1) {
+      for (int64_t row = begin; row < end; ++row) {
+        std::memcpy(out + row * row_bytes, (x + first_of(row) * item_size).address(), row_bytes);
       }
-      const int64_t first = (index / stride * width + start) * stride + index % stride;
-      if (stride == 1) {
-        std::memcpy(to, (x + first * item_size).address(), count * item_size);
-      } else {
-        copy(to, x + first * item_size, count, stride);
-      }
+      return;
+    }
+    for (int64_t firsts[kTileRows]; begin < end; begin += kTileRows) {
+      const int64_t tile = std::min(kTileRows, end - begin);
+      for (int64_t row = 0; row < tile; ++row) firsts[row] = first_of(begin + row);
+      copy(out + begin * row_bytes, x, firsts, tile, count, stride);
     }
   });
 }

@@ -1,5 +1,6 @@
 // The operators that rearrange the rows of sequences.
 #include "runs.h"
+#include "simd/block.h"
 
 namespace lodserve {
 namespace {
@@ -8,6 +9,7 @@ namespace {
 struct Piece {
   int64_t sequence, begin, end;
   std::byte* out;
+  const std::byte* limit;  // The same thread will fill the bytes up to here, in their order.
 
   int64_t rows() const { return end - begin; }
   int64_t rows_before(int64_t row) const { return std::clamp(row, begin, end) - begin; }
@@ -19,23 +21,56 @@ struct EvenOffsets {
   int64_t operator[](int64_t sequence) const { return sequence * length; }
 };
 
+// The arguments are copies, which the compiler need not read again after each write of bytes.
+template <class Offsets, class Fill>
+void fill_rows(std::byte* out, Offsets offsets, int64_t sequences, int64_t row_bytes, int64_t row,
+               int64_t end, Fill fill) {
+  const std::byte* limit = out + end * row_bytes;
+  int64_t sequence = 0;
+  for (int64_t beyond = sequences; beyond - sequence > 1;) {
+    const int64_t middle = (sequence + beyond) / 2;
+    (offsets[middle] <= row ? sequence : beyond) = middle;
+  }
+  for (; row < end; ++sequence) {
+    const int64_t start = offsets[sequence], stop = std::min(end, offsets[sequence + 1]);
+    if (row < stop) fill(Piece{sequence, row - start, stop - start, out + row * row_bytes, limit});
+    row = stop;
+  }
+}
+
 // Shares out rows, not sequences, so that one long sequence is split and can be cancelled too.
 template <class Offsets, class Fill>
 void fill_pieces(Context& context, std::byte* out, Offsets offsets, int64_t sequences,
                  int64_t row_bytes, const Fill& fill) {
   if (row_bytes == 0) return;
   parallel_for(context, offsets[sequences], divide_up(row_bytes, 4), [&](int64_t row, int64_t end) {
-    int64_t sequence = 0;
-    for (int64_t beyond = sequences; beyond - sequence > 1;) {
-      const int64_t middle = (sequence + beyond) / 2;
-      (offsets[middle] <= row ? sequence : beyond) = middle;
-    }
-    for (; row < end; ++sequence) {
-      const int64_t start = offsets[sequence], stop = std::min(end, offsets[sequence + 1]);
-      if (row < stop) fill(Piece{sequence, row - start, stop - start, out + row * row_bytes});
-      row = stop;
-    }
+    fill_rows(out, offsets, sequences, row_bytes, row, end, fill);
   });
+}
+
+// Writes whole blocks and so may pass its end, which spares a short run the branches of a tail.
+template <class T>
+[[gnu::always_inline]] inline void repeat_item(std::byte* out, const std::byte* limit,
+                                               In<std::byte> item, int64_t count) {
+  using Vector [[gnu::vector_size(sizeof(simd::F32))]] = T;
+  constexpr int64_t kBlock = sizeof(simd::Block);
+  const std::byte* end = out + count * sizeof(T);
+  if (limit - end < kBlock) return copy_runs(out, item, count, 0, sizeof(T));
+  const Vector items = Vector{} + In<T>::at(item.address())[0];
+  for (; out < end; out += kBlock) {
+    simd::unrolled<simd::kInterleave>(
+        [&](int i) { std::memcpy(out + i * sizeof items, &items, sizeof items); });
+  }
+}
+
+// Writes `count` copies of `size` bytes, and may spoil what follows them up to `limit`.
+[[gnu::always_inline]] inline void repeat(std::byte* out, const std::byte* limit, In<std::byte> run,
+                                          int64_t count, int64_t size) {
+  if (size == 4) return repeat_item<uint32_t>(out, limit, run, count);
+  if (size == 8) return repeat_item<uint64_t>(out, limit, run, count);
+  if (size == 2) return repeat_item<uint16_t>(out, limit, run, count);
+  if (size == 1) return repeat_item<uint8_t>(out, limit, run, count);
+  copy_runs(out, run, count, 0, size);
 }
 
 void sequence_pad(Context& context, std::byte* out, int64_t* lengths, In<std::byte> x,
@@ -43,17 +78,17 @@ void sequence_pad(Context& context, std::byte* out, int64_t* lengths, In<std::by
                   In<std::byte> pad, int64_t pad_bytes) {
   for (int64_t i = 0; i < sequences; ++i) lengths[i] = offsets[i + 1] - offsets[i];
   const int64_t pads_per_row = pad_bytes ? row_bytes / pad_bytes : 0;
-  fill_pieces(context, out, EvenOffsets{length}, sequences, row_bytes, [&](Piece piece) {
+  fill_pieces(context, out, EvenOffsets{length}, sequences, row_bytes, [=](Piece piece) {
     const int64_t kept = piece.rows_before(lengths[piece.sequence]);
     copy_run(piece.out, x + (offsets[piece.sequence] + piece.begin) * row_bytes, kept * row_bytes);
-    copy_runs(piece.out + kept * row_bytes, pad, (piece.rows() - kept) * pads_per_row, 0,
-              pad_bytes);
+    repeat(piece.out + kept * row_bytes, piece.limit, pad, (piece.rows() - kept) * pads_per_row,
+           pad_bytes);
   });
 }
 
 void sequence_unpad(Context& context, std::byte* out, In<std::byte> x, In<int64_t> offsets,
                     int64_t sequences, int64_t length, int64_t row_bytes) {
-  fill_pieces(context, out, offsets, sequences, row_bytes, [&](Piece piece) {
+  fill_pieces(context, out, offsets, sequences, row_bytes, [=](Piece piece) {
     copy_run(piece.out, x + (piece.sequence * length + piece.begin) * row_bytes,
              piece.rows() * row_bytes);
   });
@@ -61,16 +96,16 @@ void sequence_unpad(Context& context, std::byte* out, In<std::byte> x, In<int64_
 
 void sequence_mask(Context& context, std::byte* out, In<int64_t> lengths, int64_t sequences,
                    int64_t length, In<std::byte> one, int64_t item_bytes) {
-  fill_pieces(context, out, EvenOffsets{length}, sequences, item_bytes, [&](Piece piece) {
+  fill_pieces(context, out, EvenOffsets{length}, sequences, item_bytes, [=](Piece piece) {
     const int64_t ones = piece.rows_before(lengths[piece.sequence]);
-    copy_runs(piece.out, one, ones, 0, item_bytes);
+    repeat(piece.out, piece.limit, one, ones, item_bytes);
     std::memset(piece.out + ones * item_bytes, 0, (piece.rows() - ones) * item_bytes);
   });
 }
 
 void sequence_reverse(Context& context, std::byte* out, In<std::byte> x, In<int64_t> offsets,
                       int64_t sequences, int64_t row_bytes) {
-  fill_pieces(context, out, offsets, sequences, row_bytes, [&](Piece piece) {
+  fill_pieces(context, out, offsets, sequences, row_bytes, [=](Piece piece) {
     const int64_t last = offsets[piece.sequence + 1] - 1 - piece.begin;
     copy_runs(piece.out, x + last * row_bytes, piece.rows(), -row_bytes, row_bytes);
   });
@@ -92,8 +127,8 @@ void sequence_concat(Context& context, std::byte* out, Inputs xs, Inputs x_offse
 
 void repeat_rows(Context& context, std::byte* out, In<std::byte> x, In<int64_t> offsets,
                  int64_t rows, int64_t row_bytes) {
-  fill_pieces(context, out, offsets, rows, row_bytes, [&](Piece piece) {
-    copy_runs(piece.out, x + piece.sequence * row_bytes, piece.rows(), 0, row_bytes);
+  fill_pieces(context, out, offsets, rows, row_bytes, [=](Piece piece) {
+    repeat(piece.out, piece.limit, x + piece.sequence * row_bytes, piece.rows(), row_bytes);
   });
 }
 

@@ -35,14 +35,11 @@ struct Strip {
   }
 };
 
-// By halves, so that the error grows slowly. Kahan's sum would turn an infinity into NaN.
+constexpr int kPlainRows = 64;
+
 template <int kCount>
-Vectors<kCount> sum_of(Strip<kCount> strip, int64_t begin, int64_t end) {
-  if (end - begin > 64) {
-    const int64_t middle = (begin + end) / 2;
-    const auto low = sum_of(strip, begin, middle), high = sum_of(strip, middle, end);
-    return each<kCount>([&](int i) { return low[i] + high[i]; });
-  }
+[[gnu::always_inline]] inline Vectors<kCount> plain_sum(Strip<kCount> strip, int64_t begin,
+                                                        int64_t end) {
   Vectors<kCount> sums{};
   for (int64_t row = begin; row < end; ++row) {
     unrolled<kCount>([&](int i) { sums[i] += strip.load(row, i); });
@@ -50,10 +47,52 @@ Vectors<kCount> sum_of(Strip<kCount> strip, int64_t begin, int64_t end) {
   return sums;
 }
 
-float sum_of_column(In<float> x, int64_t count) {
+// By halves, so that the error grows slowly. Kahan's sum would turn an infinity into NaN.
+template <int kCount>
+Vectors<kCount> sum_of(Strip<kCount> strip, int64_t begin, int64_t end) {
+  if (end - begin <= kPlainRows) return plain_sum(strip, begin, end);
+  const int64_t middle = (begin + end) / 2;
+  const auto low = sum_of(strip, begin, middle), high = sum_of(strip, middle, end);
+  return each<kCount>([&](int i) { return low[i] + high[i]; });
+}
+
+// Its lanes add up to the sum of the first `count` of `readable` values.
+[[gnu::always_inline]] inline F32 lane_sums(In<float> x, uint64_t count, int64_t readable) {
   const int64_t whole = count / kLanes;
-  const F32 tail = load_first(x + whole * kLanes, count % kLanes, 0);
-  return reduce_lanes(sum_of(Strip<1>{x, kLanes}, 0, whole)[0] + tail, kAdd)[0];
+  const int rest = count % kLanes;
+  const In<float> last = x + whole * kLanes;
+  const F32 tail = (whole + 1) * kLanes > readable ? load_first(last, rest, 0)
+                   : lane_indices() < rest         ? load(last)
+                                                   : F32{};
+  const Strip<1> strip{x, kLanes};
+  return (whole <= kPlainRows ? plain_sum(strip, 0, whole) : sum_of(strip, 0, whole))[0] + tail;
+}
+
+float divisor_of(int64_t length, int64_t type) {
+  return type == kSum ? 1 : type == kSqrt ? std::sqrt(float(length)) : length;
+}
+
+// For rows of one value. kLanes sequences share their reduction and their division.
+void sum_column(Context& context, float* out, In<float> x, In<int64_t> offsets, int64_t sequences,
+                float pad_value, int64_t type) {
+  if (sequences == 0) return;
+  const int64_t rows = offsets[sequences];
+  parallel_for(context, sequences, rows / sequences + 1, [&](int64_t first, int64_t end) {
+    for (; first < end; first += kLanes) {
+      const int count = lanes_for(end - first);
+      Vectors<kLanes> sums;
+      float divisors[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        const int64_t at = first + std::min(i, count), begin = offsets[at];
+        const int64_t length = i < count ? offsets[at + 1] - begin : 0;
+        sums[i] = lane_sums(x + begin, length, rows - begin);
+        divisors[i] = length ? divisor_of(length, type) : 0;
+      }
+      const F32 divisor = load(divisors);
+      store_lanes(out + first, count,
+                  divisor > 0 ? reduce_each(sums, kAdd) / divisor : splat(pad_value));
+    }
+  });
 }
 
 template <int kCount>
@@ -130,16 +169,17 @@ void for_each_group(Context& context, In<float> x, In<int64_t> offsets, int64_t 
 
 void sequence_pool(Context& context, float* out, In<float> x, In<int64_t> offsets,
                    int64_t sequences, int64_t width, float pad_value, int64_t type) {
+  if (width == 1 && type != kFirst && type != kLast) {
+    return sum_column(context, out, x, offsets, sequences, pad_value, type);
+  }
   for_each_group(context, x, offsets, sequences, width, [&](const Group& group) {
     const int64_t length = group.end - group.begin;
-    const float divisor = type == kSum ? 1 : type == kSqrt ? std::sqrt(float(length)) : length;
+    const float divisor = divisor_of(length, type);
     if (length == 0) {
       std::fill_n(out + group.out_at, group.columns, pad_value);
     } else if (type == kFirst || type == kLast) {
       const In<float> row = group.x + (type == kFirst ? group.begin : group.end - 1) * width;
       std::memcpy(out + group.out_at, row.address(), group.columns * sizeof(float));
-    } else if (width == 1) {
-      out[group.out_at] = sum_of_column(x + group.begin, length) / divisor;
     } else {
       group.for_each_strip([&]<int kCount>(Strip<kCount> strip, int64_t at) {
         const auto sums = sum_of(strip, group.begin, group.end);
