@@ -135,11 +135,17 @@ bench-peers: ## Install ONNX Runtime, OpenVINO, Paddle, OpenCV and Pillow for `m
 	$(MAKE) VENV=.venv-bench .venv-bench/.group-bench build
 
 .PHONY: bench-serving bench-chart
-bench-serving: build $(VENV)/.group-bench-serving ## Time the server beside Triton and MLServer; needs h2load; see ARGS=--help
+bench-serving: build $(VENV)/.group-bench-serving ## Time the server and its client beside Triton and MLServer; see ARGS=--help
 	@PYTHONPATH=tests $(BIN)/python -m bench.serving $(ARGS)
 
-bench-chart: build $(VENV)/.group-bench-chart ## Draw the results; ARGS are the JSON files of bench and bench-serving, and an SVG
+bench-chart: build $(VENV)/.group-bench-chart ## Draw the results; ARGS are a report.json, or the JSON files of the benchmarks, and an SVG
 	@PYTHONPATH=tests $(BIN)/python -m bench.chart $(ARGS)
+
+# A peer that cannot be installed costs only its own rows.
+.PHONY: report
+report: build ## Write the whole comparison to build/report, to send us; see ARGS=--help
+	-@$(MAKE) --silent --keep-going $(VENV)/.group-bench-serving $(VENV)/.group-bench-chart bench-peers
+	@PYTHONPATH=tests $(BIN)/python -m bench.report $(ARGS)
 
 clean: ## Remove everything that was built
 	rm -rf $(VENV) .venv-bench build dist

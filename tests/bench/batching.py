@@ -1,20 +1,22 @@
 """The embed pipeline's calls a second for many short requests, with and without batching."""
 
 import asyncio
+import math
 import re
+import shutil
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 
+from bench import data, pipelines
 from bench.row import Disagreement
+from bench.tables import figure, print_table, ratio
 from lodserve import AsyncClient
 from support.server import Server
 
 NAME = "embed, 16 in flight"
-FOLDER = Path(__file__).parents[2] / "deploy/pipelines/embed"
-FILES = ["model.onnx", "tokenizer.json"]
 SIDES = ["batched", "alone"]
 TURN_SECONDS = 1.0
 # Search queries of 2 to 9 words, one for each caller.
@@ -22,28 +24,29 @@ QUERY = "how do I replace the battery of a wireless doorbell camera when it stop
 TEXTS = [" ".join(QUERY.split()[caller // 3 :][: 2 + caller % 8]) for caller in range(16)]
 
 
-def measure(rounds):
-    if not all((FOLDER / name).is_file() for name in FILES):
-        return {"skipped": "its model is missing; run deploy/pipelines/fetch.py embed"}
-    batched = (FOLDER / "pipeline.toml").read_text()
-    alone, removed = re.subn(r"\[batching\]\n(.+\n)*", "", batched)
-    assert removed, "the pipeline has no [batching] table"
+def measure(wanted, rounds):
+    if not wanted(NAME):
+        return None
+    data.need("onnxruntime", "tokenizers")
     with tempfile.TemporaryDirectory() as root:
-        for side, text in zip(SIDES, [batched, alone], strict=True):
-            (folder := Path(root, side)).mkdir()
-            (folder / "pipeline.toml").write_text(text)
-            for name in FILES:
-                (folder / name).symlink_to(FOLDER / name)
+        pipelines.downloaded(folder := Path(root, "embed"))
+        file = shutil.copytree(folder, Path(root, "alone")) / "pipeline.toml"
+        folder.rename(Path(root, "batched"))
+        alone, removed = re.subn(r"\[batching\]\n(.+\n)*", "", file.read_text())
+        assert removed, "the pipeline has no [batching] table"
+        file.write_text(alone)
         with Server("--pipelines", root) as server:
-            return {"calls_per_second": asyncio.run(_measure(server.address, rounds))}
+            rates = asyncio.run(_measure(server.address, math.ceil(rounds / 3)))
+    return {"calls_per_second": rates}
 
 
-def summary(result):
-    if "skipped" in result:
-        return f"{NAME}: skipped, since {result['skipped']}"
+def show(result):
     batched, alone = (result["calls_per_second"][side] for side in SIDES)
-    rates = f"{batched:.0f} with batching, {alone:.0f} without"
-    return f"{NAME}: best calls a second: {rates}, {batched / alone:.2f}x"
+    print("Short texts: best calls a second.")
+    print_table(
+        ["work", "without batching", "with batching", "speed-up"],
+        [[NAME, figure(alone), figure(batched), ratio(batched / alone)]],
+    )
 
 
 async def _measure(address, rounds):

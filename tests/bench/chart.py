@@ -1,4 +1,4 @@
-"""Draws the speed-ups in the results of `make bench` and `make bench-serving`."""
+"""Draws the speed-ups in the results of `make report`, `make bench` and `make bench-serving`."""
 
 import json
 import math
@@ -8,6 +8,9 @@ import click
 import matplotlib.pyplot as plt
 from matplotlib.transforms import offset_copy
 
+from bench.report.kernels import OTHER_NMS
+from bench.tables import ratio
+
 # Mid tones on no background, which read on a light page and on a dark one.
 INK, WIN, LOSS = "#777f8a", "#2f8fdd", "#e5701a"
 STYLE = {
@@ -16,39 +19,62 @@ STYLE = {
     **dict.fromkeys(("text.color", "xtick.color", "ytick.color", "axes.labelcolor"), INK),
 }
 KERNELS = re.compile(r"(softmax|sequence_softmax|crop|matrix_nms),")
-OTHER_NMS = re.compile(r"matrix_nms,.*(thresholds|Gaussian|keep_top_k)")
 
 
 @click.command()
-@click.argument("kernels", type=click.File())
-@click.argument("serving", type=click.File())
+@click.argument("files", nargs=-1, required=True, type=click.File())
 @click.argument("picture", type=click.Path(dir_okay=False))
-def main(kernels, serving, picture):
-    """Draws PICTURE, an .svg or .png, from the --json files KERNELS and SERVING."""
-    groups = {"Kernels, one thread, against the fastest peer": kernel_bars(json.load(kernels))}
-    loads = json.load(serving)["loads"]
-    for peer in ("Triton", "MLServer"):
-        bars = [(load["name"], load["speedup"][peer]) for load in loads if peer in load["speedup"]]
-        groups[f"Serving, against {peer}"] = bars
-    with plt.rc_context(STYLE):
-        draw({title: bars for title, bars in groups.items() if bars})
-        plt.savefig(picture, transparent=True, bbox_inches="tight", metadata={"Date": None})
+def main(files, picture):
+    """Draws PICTURE, an .svg or .png, from a report.json or from the FILES of --json."""
+    results = {}
+    for report in map(json.load, files):
+        for section in report.get("sections", {"": report}).values():
+            results |= section
+
+    def rows(*keys):
+        return [row for key in keys for row in results.get(key, ())]
+
+    def against(peer, *keys):
+        return [
+            (row["name"].removeprefix("Python client, "), row["speedup"][peer])
+            for row in rows(*keys)
+            if peer in row["speedup"]
+        ]
+
+    groups = {
+        "Kernels, one thread, against the fastest peer": kernel_bars(rows("kernels")),
+        "Python clients, against tritonclient with Triton": against("Triton", "clients"),
+        "Serving, against Triton": against("Triton", "loads"),
+        "Serving, against MLServer": against("MLServer", "loads"),
+        "detect on a frame": [
+            (f"{row['name']} ({row['against']})", row["speedup"]) for row in rows("frames")
+        ],
+        "Two cores against one": [(row["name"], row["speedup"]) for row in rows("cores")],
+    }
+    if groups := {title: bars for title, bars in groups.items() if bars}:
+        with plt.rc_context(STYLE):
+            draw(groups)
+            plt.savefig(picture, transparent=True, bbox_inches="tight", metadata={"Date": None})
+    else:
+        print("The results have no row to draw")
 
 
-def kernel_bars(report):
-    """The many other settings of Matrix NMS share one bar: that of our worst."""
-    bars, others = [], []
-    for row in report["kernels"]:
-        if KERNELS.match(row["name"]) and row.get("speedup"):
-            name, peer = re.sub(r", (image|page) 1$", "", row["name"]), row["fastest_peer"]
-            if OTHER_NMS.match(name):
-                others.append((row["speedup"], peer))
-            else:
-                bars.append((f"{name} ({peer})", row["speedup"]))
+def kernel_bars(rows):
+    """The other settings of Matrix NMS share the bar of our worst, as do the other operators."""
+    bars, settings, operators = [], [], []
+    for row in filter(lambda row: row["speedup"], rows):
+        if OTHER_NMS.match(row["name"]):
+            settings.append(row)
+        elif KERNELS.match(row["name"]):
+            name = re.sub(r", (image|page) 1$", "", row["name"])
+            bars.append((f"{name} ({row['fastest_peer']})", row["speedup"]))
+        else:
+            operators.append(row)
     bars.sort(key=lambda bar: -bar[1])
-    if others:
-        speedup, peer = min(others)
-        bars.append((f"matrix_nms, worst of {len(others)} other cases ({peer})", speedup))
+    for kind, group in [("matrix_nms settings", settings), ("operators' rows", operators)]:
+        if worst := min(group, key=lambda row: row["speedup"], default=None):
+            name = f"worst of {len(group)} other {kind} ({worst['fastest_peer']})"
+            bars.append((name, worst["speedup"]))
     return bars
 
 
@@ -65,9 +91,9 @@ def draw(groups):
             colour, outwards = (WIN, 1) if speedup >= 1 else (LOSS, -1)
             panel.barh(row, speedup - 1, left=1, height=0.7, color=colour)
             beside = offset_copy(panel.transData, figure, x=4 * outwards, units="points")
-            text = f"{speedup:.{0 if speedup >= 10 else 1 if speedup >= 2 else 2}f}"
+            text = ratio(speedup)
             align = {"ha": "left" if outwards > 0 else "right", "va": "center_baseline"}
-            panel.text(speedup, row, text + "\N{MULTIPLICATION SIGN}", transform=beside, **align)
+            panel.text(speedup, row, text, transform=beside, **align)
         panel.set_yticks(range(len(bars)), [name for name, _ in bars])
         panel.set(xscale="log", ylim=(len(bars) - 0.5, -0.5), axisbelow=True)
         panel.axvline(1, color=INK, linewidth=1.2)

@@ -5,7 +5,9 @@ import importlib
 import pkgutil
 
 from bench import families, peers
-from bench.row import COPY, OURS, Disagreement, best_times
+from bench.row import COPY, OURS, best_times
+from bench.tables import figure, print_table, ratio
+from lodserve_kernels import isa
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -15,23 +17,50 @@ def all_rows():
         yield from importlib.import_module(f"{families.__name__}.{module.name}").rows()
 
 
-def measure(rows, rounds):
-    """One result for each row. A row on which the sides disagree has an error, and no times."""
-    _keep_freed_memory()
-    for row in rows:
-        result = {"name": row.name, "data": row.data}
-        try:
-            times = best_times(row.checked_sides(), rounds)
-        except Disagreement as error:
-            yield result | {"error": str(error)}
-            continue
-        fastest = min(times.keys() & peers.MODULES, key=times.get, default=None)
-        yield result | {
-            "microseconds": times,
-            "fastest_peer": fastest,
-            "speedup": times[fastest] / times[OURS] if fastest else None,
-            "times_copy": times[OURS] / times[COPY] if COPY in times else None,
-        }
+def measure(wanted, rounds, gaps):
+    """One result for each row, but for those on which a side fails or disagrees."""
+    results = []
+    for row in all_rows():
+        if wanted(row.name):
+            _keep_freed_memory()
+            with gaps.measuring(row.name):
+                results.append(_result(row, best_times(row.checked_sides(), rounds)))
+    return results
+
+
+def _result(row, times):
+    fastest = min(times.keys() & peers.MODULES, key=times.get, default=None)
+    return {
+        "name": row.name,
+        "data": row.data,
+        "microseconds": times,
+        "fastest_peer": fastest,
+        "speedup": times[fastest] / times[OURS] if fastest else None,
+        "times_copy": times[OURS] / times[COPY] if COPY in times else None,
+    }
+
+
+def peer_versions(results):
+    used = {column for result in results for column in result["microseconds"]}
+    return peers.versions(column for column in peers.MODULES if column in used)
+
+
+def show(results):
+    versions = peer_versions(results)
+    columns = [OURS, *versions, COPY]
+    lines = [
+        [
+            result["name"],
+            result["data"],
+            *(figure(result["microseconds"].get(column)) for column in columns),
+            ratio(result["speedup"]),
+            ratio(result["times_copy"]),
+        ]
+        for result in results
+    ]
+    print(f"Kernels on {isa.current()}: microseconds for the fastest call, on one thread.")
+    print_table(["work", "data", *columns, "fastest peer / ours", "ours / copy"], lines)
+    print("Peers:", ", ".join(f"{name} {version}" for name, version in versions.items()))
 
 
 def _keep_freed_memory():

@@ -1,4 +1,4 @@
-"""`detect` as a script without lodserve: Pillow, NumPy, ONNX Runtime, and perhaps Paddle's NMS."""
+"""`detect` as a script without lodserve: Pillow or OpenCV, ONNX Runtime, and NumPy or Paddle."""
 
 import io
 
@@ -65,7 +65,30 @@ def paddle_nms(paddle, boxes, scores):
 
 def detect(model, jpeg, paddle=None):
     image, size = decode(jpeg)
-    head = infer(model, prepare(image))[0]
+    return detections(infer(model, prepare(image))[0], size, paddle)
+
+
+def detect_with_opencv(model, jpeg):
+    """Pillow reads only the header, as OpenCV must be told how far to reduce the image."""
+    import cv2
+
+    size = Image.open(io.BytesIO(jpeg)).size
+    scale = next((n for n in (8, 4, 2) if min(size) // n >= SIDE), None)
+    mode = getattr(cv2, f"IMREAD_REDUCED_COLOR_{scale}") if scale else cv2.IMREAD_COLOR
+    return detect_frame(model, cv2.imdecode(np.frombuffer(jpeg, np.uint8), mode), "bgr", size)
+
+
+def detect_frame(model, frame, pixel_format, size=None):
+    """OpenCV reads the array itself, where Pillow would first copy it."""
+    import cv2
+
+    if pixel_format == "nv12":
+        frame = cv2.cvtColor(frame, cv2.COLOR_YUV2BGR_NV12)
+    batch = cv2.dnn.blobFromImage(frame, 1 / 255, (SIDE, SIDE), swapRB=pixel_format == "rgb")
+    return detections(infer(model, batch)[0], size or frame.shape[1::-1])
+
+
+def detections(head, size, paddle=None):
     cells = np.indices(head.shape[1:], np.float32)[::-1]
     centres = (cells + np.tanh(head[1:3])) / head.shape[1]
     halves = 0.5 / (1 + np.exp(-head[3:5]))

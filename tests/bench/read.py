@@ -1,21 +1,18 @@
 """`read` through a real server, beside RapidOCR in this process, on the same models."""
 
 import io
-import runpy
 import tempfile
 import timeit
 import tomllib
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
-from bench import peers
+from bench import data, peers, pipelines
 from bench.row import OURS, Disagreement, best_times
 from bench.tables import figure, ratio
 from lodserve import Client
 from support.server import Server
 
-FETCH = Path(__file__).parents[2] / "deploy/pipelines/fetch.py"
 TITLE = "A PNG in, lines out: milliseconds a call, one thread, ours over loopback"
 HEADINGS = ["work", OURS, "RapidOCR", "RapidOCR / ours", "outside our models", "text different"]
 NAMES = ["read, scanned page", "read, scanned page at 15 degrees", "read, 30 rendered lines"]
@@ -24,9 +21,7 @@ NAMES = ["read, scanned page", "read, scanned page at 15 degrees", "read, 30 ren
 def measure(wanted, rounds):
     if not any(map(wanted, NAMES)):
         return
-    if not find_spec("rapidocr"):
-        print("Skipped read: it needs RapidOCR")
-        return
+    data.need("rapidocr")
     from PIL import Image
 
     from support import pages
@@ -34,10 +29,10 @@ def measure(wanted, rounds):
     peers._load("cv2").setNumThreads(1)
     theirs, lines = pages.rapidocr(threads=1), []
     with tempfile.TemporaryDirectory() as name:
-        scanned = Image.open(pages.scanned_page(Path(name)))
+        scanned = Image.open(pages.scanned_page(data.CACHE))
         loads = [scanned, pages.rotated(scanned, 15), pages.rendered_page(0, (960, 1270), 20)[0]]
         root = Path(name, "pipelines")
-        folder = runpy.run_path(str(FETCH))["fetch"]("read", root, pages.rapidocr_models())
+        folder = pipelines.fetch("read", root, "--model", pages.rapidocr_models())
         steps = tomllib.loads((folder / "pipeline.toml").read_text())["steps"]
         models = [step for step in steps if "model" in steps[step]]
         with Server("--pipelines", root) as server, Client(server.address) as client:

@@ -170,7 +170,7 @@ UNDIVIDED = {
 def measure(wanted, rounds):
     """The tables whose names are wanted, each as a title, headings and rows."""
     tables = {"scaling": _growth, "limits, decoding": _decoding, "limits, cancelling": _cancelling}
-    return [table(rounds) for name, table in tables.items() if wanted(name)]
+    return [table(math.ceil(rounds / 5)) for name, table in tables.items() if wanted(name)]
 
 
 def _growth(rounds):

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from bench.row import Disagreement, best_times
+from bench.tables import milliseconds, print_table, ratio
 from lodserve import Client
 from support.server import Server
 
@@ -18,7 +19,9 @@ SHAPE = (1080, 1920, 3)
 WINDOW = {"offsets": [1016, 1856, 0], "shape": [64, 64, 3]}
 
 
-def measure(rounds):
+def measure(wanted, rounds):
+    if not wanted(NAME):
+        return None
     with (
         tempfile.TemporaryDirectory() as folder,
         Server("--shared-memory", "--unix", f"{folder}/socket") as server,
@@ -35,11 +38,16 @@ def measure(rounds):
         return {"microseconds": best_times(sides, rounds)}
 
 
-def summary(result):
+def show(result):
     times = result["microseconds"]
-    figures = ", ".join(f"{side} {time:.0f}" for side, time in times.items())
-    share = times[SHARED] / times[TCP]
-    return f"{NAME}: best microseconds a call: {figures}; {SHARED} / {TCP} = {share:.2f}"
+    print("A 1080p frame in, a small crop out: best milliseconds a call.")
+    print_table(
+        ["transport", "time", f"speed-up over {TCP}"],
+        [
+            [side, milliseconds(time / 1e6), ratio(times[TCP] / time)]
+            for side, time in times.items()
+        ],
+    )
 
 
 def _crop(side, client, frame):

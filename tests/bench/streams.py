@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import statistics
 import tempfile
 import time
@@ -9,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import data, detect
+from bench import data
 from bench.row import Disagreement
+from bench.tables import figure, milliseconds, print_table, ratio
 from lodserve import AsyncClient, Client
 from support.detect import PHOTOS, install_detect
 from support.server import Server
@@ -21,26 +23,35 @@ CALLS = 1000
 FRAMES = 200
 
 
-def measure(wanted, rounds):
-    return {name: how(rounds) for name, how in [(SMALL, _small), (LATEST, _latest)] if wanted(name)}
+def measure_small(wanted, rounds):
+    return wanted(SMALL) and {SMALL: _small(math.ceil(rounds / 3))}
 
 
-def summary(results):
-    lines = []
-    for client, rates in results.get(SMALL, {}).items():
-        stream, run = rates["stream"], rates["run"]
-        figures = f"{stream:.0f} on a stream, {run:.0f} one at a time, {stream / run:.2f}x"
-        lines.append(f"{SMALL}, {client}: best calls a second: {figures}")
-    if ages := results.get(LATEST):
-        lines.append(
-            f"{LATEST}, offered at twice the {ages['served_per_second']:.0f} a second it serves: "
-            f"age in service times of {ages['service_seconds'] * 1e3:.1f} ms: "
-            f"median {ages['median']:.2f}, 99th percentile {ages['p99']:.2f}, "
-            f"most {ages['most']:.2f}; {ages['dropped']:.0%} dropped"
+def measure_latest(wanted, rounds):
+    return wanted(LATEST) and {LATEST: _latest(math.ceil(rounds / 3))}
+
+
+def show(results):
+    if SMALL in results:
+        print("`softmax` on 4 KB: best calls a second.")
+        print_table(
+            ["client", "one `run` at a time", "on a stream", "speed-up"],
+            [
+                [
+                    name,
+                    figure(each["run"]),
+                    figure(each["stream"]),
+                    ratio(each["stream"] / each["run"]),
+                ]
+                for name, each in results[SMALL].items()
+            ],
         )
-    elif LATEST in results:
-        lines.append(f"{LATEST}: skipped, since it needs LODSERVE_TEST_DATA and the models extra")
-    return "\n".join(lines)
+    if ages := results.get(LATEST):
+        print("The latest frame, offered twice what `detect` serves. Ages are in service times.")
+        line = [figure(ages["served_per_second"]), milliseconds(ages["service_seconds"])]
+        line += [f"{ages[key]:.2f}" for key in ("median", "p99", "most")]
+        headings = ["served a second", "service ms", "median age", "p99", "most", "dropped"]
+        print_table(headings, [[*line, f"{ages['dropped']:.0%}"]])
 
 
 def _small(rounds):
@@ -79,11 +90,9 @@ async def _kept(results, kept):
 
 def _latest(rounds):
     """A service time is the median time on a worker, while a plain stream keeps all busy."""
-    if not detect.can_run():
-        return None
-    inputs = {"Image": Path(data.FOLDER, PHOTOS[0]).read_bytes()}
+    inputs = {"Image": data.jpeg(PHOTOS[0])}
     with tempfile.TemporaryDirectory() as folder:
-        install_detect(Path(folder), Path(data.FOLDER))
+        install_detect(Path(folder), data.workloads())
         with Server("--pipelines", folder) as server, Client(server.address) as client:
             answer, served = client.run("detect", inputs)["Out"].data, []
 

@@ -11,6 +11,7 @@ import numpy as np
 from bench import data
 from bench.families import matrix_nms, pixels, roi_align
 from bench.row import TURN_SECONDS, Disagreement
+from bench.tables import ratio
 from lodserve_kernels import Tensor
 from lodserve_kernels.pool import Pool
 from lodserve_kernels.registry import find_operator
@@ -55,7 +56,7 @@ def measure(wanted, rounds):
     for work, make in JOBS.items():
         if len(cpus) == 2 and wanted(name := f"workers, {work}"):
             one, two = asyncio.run(best_times(cpus, *make(), rounds))
-            lines.append([name, f"{one:.0f}", f"{two:.0f}", f"{one / two:.2f}x"])
+            lines.append([name, f"{one:.0f}", f"{two:.0f}", ratio(one / two)])
     if lines:
         yield (
             f"Microseconds from submitting a job to having its result, best of {rounds}",

@@ -7,11 +7,13 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from bench.serving import loads
+from bench.serving import generators, loads, targets
 from bench.serving.servers import lodserve, running
+from bench.turns import turns
 
 SETTLE_SECONDS, IDLE_SECONDS = 1, 5
 # Enough calls for a 99th percentile, in each turn.
@@ -23,7 +25,7 @@ NEIGHBOUR = "import signal\nsignal.alarm(120)\nwhile True: pass"
 def idle(set_ups, rounds):
     """With only softmax to serve. They start one at a time, and the last of each rest together."""
     ready = defaultdict(list)
-    for side in loads.turns(set_ups, rounds - 1):
+    for side in turns(set_ups, rounds - 1):
         with running(set_ups[side]) as server:
             ready[side].append(server.ready_seconds)
     with ExitStack() as stack:
@@ -46,16 +48,19 @@ def idle(set_ups, rounds):
 
 def pinning(rounds):
     """Percentiles over all the calls of `detect`, one at a time, alone and beside a neighbour."""
+    generators.need_h2load()
     with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        targets.install(folder / PINNING.model)
         servers = {
-            side: stack.enter_context(running(partial(lodserve, flags=flags), detect=True))
+            side: stack.enter_context(running(partial(lodserve, flags=flags), folder))
             for side, flags in {"pinned": [], "--no-pin": ["--no-pin"]}.items()
         }
         sides = loads.checked_sides(PINNING, servers)
         for run in sides.values():
             run(10)
         times = {(side, busy): [] for busy in (0, 1) for side in sides}
-        for side, busy in loads.turns(times, rounds):
+        for side, busy in turns(times, rounds):
             with _neighbours(busy), tempfile.NamedTemporaryFile() as log:
                 sides[side](PINNING_CALLS, [f"--log-file={log.name}"])
                 times[side, busy].extend(np.loadtxt(log.name, usecols=2) / 1000)

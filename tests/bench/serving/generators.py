@@ -1,12 +1,19 @@
 """The load generators. Each makes `calls` calls, proves that all succeeded, and gives seconds."""
 
 import re
+import shutil
 import time
 
+from bench.gaps import Unavailable
 from bench.row import Disagreement
 from support.h2load import PREFIX, post_with_h2load, run_h2load
 from support.raw import RawConnection
 from support.server import PATIENCE_SECONDS
+
+
+def need_h2load():
+    if not shutil.which("h2load"):
+        raise Unavailable("it needs h2load, from the package nghttp2-client")
 
 
 def h2load(address, path, request, reply, in_flight, calls, flags=()):

@@ -68,6 +68,7 @@ LOADS = [
 
 
 def measure(load, servers, rounds, seconds):
+    generators.need_h2load()
     servers = {side: server for side, server in servers.items() if load.suits(side)}
     sides = {}
     for side, server, run in list(load.checked_sides(load, servers)):

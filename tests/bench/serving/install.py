@@ -9,16 +9,18 @@ from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 
+from bench import data
+from bench.gaps import Unavailable
+
 ROOT = Path(__file__).parents[3]
-REPORTED = ("nvidia-pytriton", "mlserver", "numpy", "onnxruntime", "pillow")
-
-
-class Unavailable(Exception):
-    """Why a server cannot run on this host."""
+REPORTED = (
+    *("nvidia-pytriton", "tritonclient", "mlserver", "grpcio", "numpy"),
+    *("onnxruntime", "openvino", "opencv-python-headless", "pillow"),
+)
 
 
 def environment(peer):
-    folder = ROOT / "build/peers" / peer
+    folder = data.CACHE / "peers" / f"{peer}-{sysconfig.get_python_version()}"
     if failure := _install(folder, f"bench-{peer}"):
         raise Unavailable(failure)
     return folder
@@ -28,8 +30,9 @@ def site_packages(folder):
     return Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
 
 
-def versions(folder):
-    installed = distributions(path=[str(site_packages(folder))])
+def versions(folder=None):
+    """Those in a peer's environment, or else in ours."""
+    installed = distributions(path=[str(site_packages(folder))] if folder else sys.path)
     found = {each.name.lower().replace("_", "-"): each.version for each in installed}
     return ", ".join(f"{name} {found[name]}" for name in REPORTED if name in found)
 
@@ -53,7 +56,7 @@ def _install(folder, group):
     stamp = folder / ".installed"
     if stamp.exists() and stamp.read_text() == wanted:
         return None
-    print(f"Installing {group} into {folder.relative_to(ROOT)}", file=sys.stderr)
+    print(f"Installing {group} into {folder}", file=sys.stderr)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
     command = [*pip, "--python", folder / "bin/python", "install", "--quiet", "--group", group]

@@ -18,20 +18,23 @@ from pathlib import Path
 import grpc
 import psutil
 
-from bench import data
+from bench.gaps import Unavailable
 from bench.row import OURS
-from bench.serving import echo, install
+from bench.serving import echo, install, targets
 from lodserve_proto.oip import oip_pb2
-from support.detect import install_detect
 from support.server import LODSERVE, PATIENCE_SECONDS
 
 HOST = "127.0.0.1"
 OUR_HTTP = f"{OURS}, HTTP"
 HERE = Path(__file__).parent
 CORES = len(os.sched_getaffinity(0))
-# Each `threads` setting of `detect` is a model of that name, with this many threads for a call.
-DETECTORS = {"throughput": 1, "latency": CORES}
-PEER_ENV = {"PYTHONPATH": str(HERE / "models"), "OPENBLAS_NUM_THREADS": "1"}
+PEER_ENV = {
+    "PYTHONPATH": str(HERE / "models"),
+    "OPENBLAS_NUM_THREADS": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+# Our server keeps large freed blocks. An echo that paid for their page faults would be no floor.
+KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 @dataclass
@@ -73,11 +76,14 @@ class Running:
 
 
 @contextmanager
-def running(set_up, *, detect=False):
-    """`set_up` fills a folder, and gives a command and its variables. See SERVERS."""
+def running(set_up, pipelines=None):
+    """`set_up` fills a folder, and gives a command and its variables. See SERVERS.
+
+    The server has `softmax`, and what `targets.install` has put in the folder `pipelines`.
+    """
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("w+") as log:
         ports = _free_ports(3)
-        command, env = set_up(Path(name), ports, detect)
+        command, env = set_up(Path(name), ports, pipelines)
         start = time.perf_counter()
         process = psutil.Popen(
             list(map(str, command)), cwd=name, env=os.environ | env, stdout=log, stderr=log
@@ -87,7 +93,8 @@ def running(set_up, *, detect=False):
             while not server.is_ready():
                 if process.poll() is not None or time.perf_counter() > start + PATIENCE_SECONDS:
                     log.seek(0)
-                    raise install.Unavailable(f"it did not start:\n{log.read()[-2000:]}")
+                    print(output := log.read()[-2000:], file=sys.stderr)
+                    raise Unavailable(" ".join(["it did not start:", *output.splitlines()[-1:]]))
                 time.sleep(0.005)
             server.ready_seconds = time.perf_counter() - start
             yield server
@@ -95,24 +102,23 @@ def running(set_up, *, detect=False):
             _stop(server)
 
 
-def lodserve(folder, ports, detect, flags=()):
+def lodserve(folder, ports, pipelines, flags=()):
     command = [*LODSERVE, "serve", "--host", HOST, "--port", ports[0], "--metrics-port", ports[2]]
-    if detect:
-        _install_detectors(folder)
-        command += ["--pipelines", folder]
+    if pipelines:
+        command += ["--pipelines", pipelines]
     # pip compiles what it installs, but a checkout is compiled by its first launch.
     return [*command, *flags], {"PYTHONDONTWRITEBYTECODE": ""}
 
 
-def lodserve_with_http(folder, ports, detect):
-    return lodserve(folder, ports, detect, ["--http-port", ports[1]])
+def lodserve_with_http(folder, ports, pipelines):
+    return lodserve(folder, ports, pipelines, ["--http-port", ports[1]])
 
 
-def bare_echo(form, folder, ports, detect):
-    return [sys.executable, "-P", echo.__file__, form, ports[0]], {}
+def bare_echo(form, folder, ports, pipelines):
+    return [sys.executable, "-P", echo.__file__, form, ports[0]], KEPT_MEMORY
 
 
-def triton(folder, ports, detect, *, instances=1, batching=False):
+def triton(folder, ports, pipelines, *, instances=1, batching=False):
     environment = install.environment("triton")
     home = install.triton_home(environment)
     models = {
@@ -123,24 +129,20 @@ def triton(folder, ports, detect, *, instances=1, batching=False):
             **({"dynamic_batching": {}} if batching else {}),
         }
     }
-    for pipeline in _install_detectors(folder) if detect else ():
-        parameters = {"folder": pipeline, "threads": DETECTORS[pipeline.name]}
-        models[pipeline.name] = {
-            "input": [{"name": "Image", "data_type": "TYPE_STRING", "dims": [1]}],
-            "output": [
-                {"name": "Out", "data_type": "TYPE_FP32", "dims": [-1, 6]},
-                {"name": "Labels", "data_type": "TYPE_STRING", "dims": [-1]},
-            ],
+    sources = {"softmax": "triton_softmax.py"}
+    for pipeline in pipelines.iterdir() if pipelines else ():
+        sources[pipeline.name], config = targets.TRITON[pipeline.name]
+        parameters = {"folder": pipeline, "threads": CORES if pipeline.name == "latency" else 1}
+        models[pipeline.name] = config | {
             "parameters": [
                 {"key": key, "value": {"string_value": str(value)}}
                 for key, value in parameters.items()
-            ],
+            ]
         }
     for name, config in models.items():
         version = folder / "models" / name / "1"
         version.mkdir(parents=True)
-        source = "triton_detect.py" if name in DETECTORS else "triton_softmax.py"
-        shutil.copy(HERE / "models" / source, version / "model.py")
+        shutil.copy(HERE / "models" / sources[name], version / "model.py")
         for module in (HERE / "models/plain_softmax.py", HERE.parent / "plain_detect.py"):
             shutil.copy(module, version)
         config |= {"backend": "python", "instance_group": {"count": instances, "kind": "KIND_CPU"}}
@@ -164,7 +166,7 @@ def triton(folder, ports, detect, *, instances=1, batching=False):
     }
 
 
-def mlserver(folder, ports, detect):
+def mlserver(folder, ports, pipelines):
     """With the model in the server's own process, and neither a log line nor metrics for a call."""
     settings = {
         "host": HOST,
@@ -183,8 +185,8 @@ def mlserver(folder, ports, detect):
 SERVERS = {
     OURS: lodserve,
     OUR_HTTP: lodserve_with_http,
+    "echo": partial(bare_echo, "asyncio"),
     "echo, threaded": partial(bare_echo, "threaded"),
-    "echo, asyncio": partial(bare_echo, "asyncio"),
     "Triton": triton,
     "Triton, batching": partial(triton, batching=True),
     "Triton, per core": partial(triton, batching=True, instances=CORES),
@@ -194,15 +196,6 @@ SERVERS = {
 
 def family(side):
     return side.partition(",")[0]
-
-
-def _install_detectors(pipelines):
-    folders = []
-    for threads in DETECTORS:
-        folders.append(install_detect(pipelines, Path(data.FOLDER)).rename(pipelines / threads))
-        file = folders[-1] / "pipeline.toml"
-        file.write_text(f'threads = "{threads}"\n' + re.sub("(?m)^threads.*", "", file.read_text()))
-    return folders
 
 
 def _text_format(message):
