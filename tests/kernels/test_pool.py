@@ -231,3 +231,29 @@ async def test_closing_cancels_running_and_queued_jobs():
         with pytest.raises(CancelledError):
             await pool.run(ran.append, ("after",), None)
         assert ran == []
+
+
+@on_a_loop
+async def test_a_helper_runs_a_waiting_job_between_two_parts_and_then_comes_back():
+    helping, submitted, done, events = threading.Event(), threading.Event(), threading.Event(), []
+
+    def part(owner, index):
+        if threading.get_ident() == owner:
+            assert done.wait(PATIENCE)
+            return
+        helping.set()
+        assert submitted.wait(PATIENCE)
+        events.append("part")
+        if events.count("part") == 3:
+            done.set()
+
+    def spread():
+        _native.run_parts(4, functools.partial(part, threading.get_ident()))
+
+    with unpinned(0, 0) as pool:
+        long = await start(pool, spread)
+        assert helping.wait(PATIENCE)
+        short = await start(pool, events.append, "job")
+        submitted.set()
+        await asyncio.gather(long, short)
+    assert events[:4] == ["part", "job", "part", "part"]

@@ -56,7 +56,7 @@ def serving(root, workloads, runtimes, *flags):
             text = PIPELINE.format(mode=mode, image=image, keys=sample.keys())
             (folder / "pipeline.toml").write_text(text)
     with Server("--pipelines", root, *flags) as server, Client(server.address) as client:
-        yield server.process.pid, lambda name: client.run(name, {"Image": IMAGES})
+        yield server.process.pid, lambda name, n=None: client.run(name, {"Image": IMAGES[:n]})
         # A runtime's changes of affinity must not look like a new plan, which reloads pipelines.
         assert not re.search("pinned again|plan changed", server.output()), server.output()
 
@@ -74,13 +74,13 @@ def two_cores(workloads, tmp_path_factory):
         yield made
 
 
-def computing_threads(served, pipeline, share=1 / 8):
+def computing_threads(served, pipeline, share=1 / 8, images=None):
     """Those that take over this share of the server's CPU time while it runs the pipeline."""
     pid, call = served
-    call(pipeline)
+    call(pipeline, images)
     before, spent = {tid: thread.ticks for tid, thread in threads_of(pid).items()}, {}
     while (total := sum(spent.values())) < ENOUGH_TICKS:
-        call(pipeline)
+        call(pipeline, images)
         threads = threads_of(pid)
         spent = {tid: thread.ticks - before.get(tid, 0) for tid, thread in threads.items()}
     del spent[pid]  # The main thread serves gRPC, which the plan does not cover.
@@ -116,7 +116,7 @@ def test_in_throughput_mode_the_pinned_workers_compute(two_cores, runtime):
 def test_in_latency_mode_the_threads_have_all_planned_cores_and_no_other(two_cores, runtime):
     # On a busy machine, a runtime's further thread may get little of the work for a while.
     for _ in range(10):
-        threads = computing_threads(two_cores, f"{runtime}-latency", share=0)
+        threads = computing_threads(two_cores, f"{runtime}-latency", share=0, images=1)
         # A runtime's threads inherit the name of the worker or the loader that starts them.
         threads = [thread for thread in threads if thread.name.startswith("lodserve")]
         assert all(thread.cpus <= set(CPUS[-2:]) for thread in threads), threads

@@ -105,6 +105,15 @@ void call_kernel(nb::str name, nb::tuple args) {
   call(Pool::current_context());
 }
 
+void run_parts(int64_t count, nb::callable work) {
+  const Context::Part part = [](const void* state, int64_t index) {
+    nb::gil_scoped_acquire gil;
+    (*static_cast<const nb::callable*>(state))(index);
+  };
+  nb::gil_scoped_release released;
+  Pool::run_long_parts(count, part, &work);
+}
+
 // A writable buffer over a new bytes object. grpcio sends nothing but real bytes, so a reply is
 // filled in through this before anyone else sees it.
 struct BlankBytes {
@@ -157,6 +166,7 @@ NB_MODULE(_native, module) {
   module.def("supported_isas", supported_isas);
   module.def("open_library", open_library, "path"_a);
   module.def("call_kernel", call_kernel, "name"_a, "args"_a);
+  module.def("run_parts", run_parts, "count"_a, "work"_a);
   module.def("stop_if_cancelled", [] { Pool::current_context().stop_if_cancelled(); });
 
   nb::class_<PythonJob>(module, "Job")

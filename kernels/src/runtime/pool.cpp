@@ -36,6 +36,7 @@ struct Pool::Split {
   int64_t count;
   Context::Part part;
   const void* state;
+  Job* job;
   std::atomic<int64_t> next = 0;
   int active_helpers = 0;  // Guarded by the pool's mutex, as is error.
   std::exception_ptr error{};
@@ -77,15 +78,19 @@ class Pool::Worker final : public Context {
   }
 
   void run_parts(int64_t count, Part part, const void* state) override {
-    Split shared{count, part, state};
-    const std::vector<Worker*> helpers = recruit(shared);
-    work_on(shared);
+    split(count, part, state, count / kPartsPerWorker);
+  }
+
+  void split(int64_t count, Part part, const void* state, int64_t most_workers) {
+    Split shared{count, part, state, context_job_};
+    const std::vector<Worker*> helpers = recruit(shared, most_workers);
+    work_on(shared, /*yields=*/false);
 
     std::unique_lock lock(pool_.mutex_);
     for (Worker* helper : helpers) {
       if (helper->offered != &shared) continue;
       helper->offered = nullptr;  // Too late to be of use, but free for the next job.
-      if (pool_.queue_.empty()) helper->become_idle();
+      if (pool_.queue_.empty() && !helper->job) helper->become_idle();
     }
     shared.helpers_left.wait(lock, [&] { return shared.active_helpers == 0; });
     if (shared.error) std::rethrow_exception(shared.error);
@@ -138,9 +143,10 @@ class Pool::Worker final : public Context {
 
   void serve(std::unique_lock<std::mutex>& lock) {
     while (true) {
-      if (!job && !offered && !retired && !pool_.queue_.empty()) {
+      if (!job && !retired && !pool_.queue_.empty()) {
         job = pool_.queue_.front();
         pool_.queue_.pop_front();
+        pool_.has_queue_ = !pool_.queue_.empty();
       }
       if (job) {
         run_job(lock);
@@ -176,7 +182,7 @@ class Pool::Worker final : public Context {
     const bool first_finished = pool_.mark_finished(running);
     status.busy += running.finished - std::exchange(busy_since, {});
     // Idle before the signal, so that the caller's next job finds this warm worker.
-    if (pool_.queue_.empty()) become_idle();
+    if (pool_.queue_.empty() && !offered) become_idle();
     if (first_finished) {
       lock.unlock();
       pool_.signal_finished();
@@ -184,9 +190,9 @@ class Pool::Worker final : public Context {
     }
   }
 
-  std::vector<Worker*> recruit(Split& shared) {
+  std::vector<Worker*> recruit(Split& shared, int64_t most_workers) {
     std::vector<Worker*> helpers;
-    const int64_t wanted = std::min<int64_t>(shared.count / kPartsPerWorker, pool_.size()) - 1;
+    const int64_t wanted = std::min<int64_t>(most_workers, pool_.size()) - 1;
     if (wanted <= 0) return helpers;
     helpers.reserve(wanted);
     {
@@ -196,7 +202,6 @@ class Pool::Worker final : public Context {
         Worker* helper = pool_.take_idle(status.core.core_class);
         if (!helper) break;
         helper->offered = &shared;
-        helper->context_job_ = context_job_;
         helpers.push_back(helper);
       }
     }
@@ -206,17 +211,22 @@ class Pool::Worker final : public Context {
 
   void help(Split& shared, std::unique_lock<std::mutex>& lock) {
     ++shared.active_helpers;
+    context_job_ = shared.job;
     busy_since = Clock::now();
     lock.unlock();
-    work_on(shared);
+    work_on(shared, /*yields=*/true);
     lock.lock();
+    if (shared.next < shared.count && !retired) offered = &shared;
     status.busy += Clock::now() - std::exchange(busy_since, {});
     if (--shared.active_helpers == 0) shared.helpers_left.notify_one();
   }
 
-  void work_on(Split& shared) {
+  // A helper yields to a waiting job between two parts, and comes back after it.
+  void work_on(Split& shared, bool yields) {
     try {
-      for (int64_t index; (index = shared.next++) < shared.count;) {
+      while (!(yields && pool_.has_queue_)) {
+        const int64_t index = shared.next++;
+        if (index >= shared.count) return;
         stop_if_cancelled();
         shared.part(shared.state, index);
       }
@@ -279,6 +289,7 @@ void Pool::submit(Job& job) {
     worker->wake.notify_one();
   } else {
     queue_.push_back(&job);
+    has_queue_ = true;
   }
 }
 
@@ -286,6 +297,7 @@ void Pool::cancel(Job& job) {
   job.cancelled = true;
   std::lock_guard lock(mutex_);
   if (std::erase(queue_, &job) == 0) return;
+  has_queue_ = !queue_.empty();
   job.started = Clock::now();
   job.error = std::make_exception_ptr(Cancelled());
   if (mark_finished(job)) signal_finished();
@@ -337,6 +349,11 @@ std::vector<WorkerStatus> Pool::workers() {
 Context& Pool::current_context() {
   static PlainContext plain;
   return worker_context ? *worker_context : plain;
+}
+
+void Pool::run_long_parts(int64_t count, Context::Part part, const void* state) {
+  if (!worker_context) return current_context().run_parts(count, part, state);
+  static_cast<Worker*>(worker_context)->split(count, part, state, count);
 }
 
 // The most recently busy idle worker of a class, or of the fastest class that has one.

@@ -82,6 +82,9 @@ class Pool {
   // The calling worker's context, or a plain one on any other thread.
   static Context& current_context();
 
+  // Like that context's run_parts, for parts so long that a single one is worth a helper.
+  static void run_long_parts(int64_t count, Context::Part part, const void* state);
+
  private:
   class Worker;
   struct Split;
@@ -98,6 +101,7 @@ class Pool {
   std::vector<std::unique_ptr<Worker>> workers_;  // A retired one stays, without its thread.
   std::vector<Worker*> idle_;  // The most recently busy, whose caches are warmest, comes last.
   std::deque<Job*> queue_;
+  std::atomic<bool> has_queue_ = false;  // Helpers read this between parts, without the mutex.
   Job* first_finished_ = nullptr;
   Job* last_finished_ = nullptr;
   int finished_fd_;

@@ -15,6 +15,7 @@ from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor
 from lodserve_proto.wording import byte_size
 from lodserve_server.pipelines.metered_model import MeteredModel
+from lodserve_server.pipelines.parts import map_parts
 from lodserve_server.pipelines.step import Run
 from lodserve_server.runtimes.model import ModelPort
 
@@ -127,6 +128,8 @@ class RowFeeder(Feeder):
         batched = self.batched(arrays, count)
         elements = sum(math.prod(arrays[name].shape[1:]) for name in batched)
         step = 1 if self.sequence_axes else self._items_per_run(elements, run)
+        if run.has_all_cores and count >= self.model.cores and not self.fixed_batch:
+            step = min(step, math.ceil(count / self.model.cores))
         may_split = self.untested.isdisjoint(batched)
         if (
             count
@@ -135,14 +138,19 @@ class RowFeeder(Feeder):
         ):
             return _with_lod(self.infer(arrays, run, count), first)
 
-        chunks, size = [], 0
         # An empty batch still runs one row, since only the model knows its outputs' shapes.
-        for start in range(0, max(count, 1), step):
-            part = {name: arrays[name][start : start + step] for name in batched}
-            items = min(step, count - start)
-            chunks.append(self._run_part(arrays, part, items, run))
-            size += sum(result.nbytes for result in chunks[-1])
-            self._check_size(size if self.sequence_axes else size * count / max(start + items, 1))
+        counts = [min(step, count - start) for start in range(0, max(count, 1), step)]
+        sizes: dict[int, int] = {}
+
+        def run_chunk(index: int, own: Run) -> list[Array]:
+            part = {name: arrays[name][index * step : (index + 1) * step] for name in batched}
+            results = self._run_part(arrays, part, counts[index], own)
+            size = sizes[index] = sum(result.nbytes for result in results)
+            whole = size * count / max(counts[index], 1)
+            self._check_size(sum(sizes.values()) if self.sequence_axes else whole)
+            return results
+
+        chunks = map_parts(run_chunk, counts, run, spread=self.model.spreads(counts))
         outputs = []
         for index, parts in enumerate(zip(*chunks, strict=True)):
             lengths = [len(part) for part in parts[:count]]

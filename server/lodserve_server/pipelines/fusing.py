@@ -8,6 +8,7 @@ from lodserve_kernels.signature import Slot
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, Tensors, trusted_tensor
 from lodserve_server.pipelines.joining import concatenate
+from lodserve_server.pipelines.parts import map_parts
 from lodserve_server.pipelines.sequence_feeder import SequenceFeeder
 from lodserve_server.pipelines.step import Run, Step, single
 from lodserve_server.pipelines.steps.model import ModelStep
@@ -37,7 +38,7 @@ def fused_steps(steps: Mapping[str, Step], results: Collection[str]) -> dict[str
 
 
 class _DecodingModel:
-    def __init__(self, name: str, model: Step, decoder_name: str, decoder: Step) -> None:
+    def __init__(self, name: str, model: ModelStep, decoder_name: str, decoder: Step) -> None:
         self.reads, self.outputs = model.reads, decoder.outputs
         self._model, self._decoder = model, decoder
         self._name, self._decoder_name = name, decoder_name
@@ -47,12 +48,17 @@ class _DecodingModel:
         whole = single(inputs, port)
         if not whole.lod or len(whole.lod[-1]) <= 2:
             return self._decode(whole, run)
-        parts = []
-        for rows in whole.sequences():
-            held = run.memory.held
-            parts.append(self._decode(trusted_tensor(rows, (offsets_of([len(rows)]),)), run))
-            size = sum(tensor.data.nbytes for tensor in parts[-1].values())
-            run.memory.resize(held + 2 * size, "keeping the decoded lines")
+        lines = whole.sequences()
+        lengths = [len(line) for line in lines]
+
+        def read_line(index: int, own: Run) -> dict[str, Tensor]:
+            held = own.memory.held
+            part = self._decode(trusted_tensor(lines[index], (offsets_of([lengths[index]]),)), own)
+            size = sum(tensor.data.nbytes for tensor in part.values())
+            own.memory.resize(held + 2 * size, "keeping the decoded lines")
+            return part
+
+        parts = map_parts(read_line, lengths, run, spread=self._model.feeder.model.spreads(lengths))
         joined = {name: concatenate([part[name] for part in parts]) for name in parts[0]}
         return {n: trusted_tensor(t.data, (*whole.lod[:-1], *t.lod)) for n, t in joined.items()}
 
@@ -61,7 +67,9 @@ class _DecodingModel:
         started = perf_counter()
         outputs = dict(self._decoder.run({"X": scores}, run))
         # The pipeline counts all of this step's time for the model, so the decoder's is moved.
-        seconds = perf_counter() - started
+        seconds = (perf_counter() - started) / (
+            self._model.feeder.model.cores if run.is_part else 1
+        )
         for name, change in ((self._name, -seconds), (self._decoder_name, seconds)):
             run.step_seconds[name] = run.step_seconds.get(name, 0) + change
         return {name: single(outputs, name) for name in outputs}

@@ -43,7 +43,7 @@ _FIXED_SCRATCH, _SCRATCH_PER_COLUMN, _SCRATCH_PER_ROW = 3 << 20, 256, 16
 
 
 class EncodedImage:
-    """An image of which only the header has been read. `decode` may be called once.
+    """An image of which only the header has been read. `decode` may succeed once.
 
     Error messages start with `name`. Whatever is large is first reserved from `memory`.
     """
@@ -72,15 +72,16 @@ class EncodedImage:
         *,
         rgbx: bool = False,
         background: Colour | None = WHITE,
+        memory: Reservation | None = None,
     ) -> tuple[Array, tuple[int, int]]:
         """Returns the pixels as `[H, W, 3]` RGB, and the upright height and width at full size.
 
         A JPEG may be decoded at 1/2, 1/4 or 1/8 of its size, if that still covers the height and
         width in `at_least`. With `rgbx`, the pixels have an unused fourth channel, which saves
-        repacking them. Alpha is blended on `background`, or dropped if that is None.
+        repacking them. Alpha is blended on `background`, or dropped if that is None. `memory`
+        replaces the reservation that the header was read with.
         """
-        file, header = self._file, self._header
-        del self._file, self._header  # Pillow's copy of the pixels is then freed on return.
+        file, header, memory = self._file, self._header, memory or self._memory
         image, stored, orientation = header.image, (header.height, header.width), file.orientation
         height, width = stored
         is_direct = False
@@ -95,8 +96,9 @@ class EncodedImage:
         peak = width * height * header.pixel_size + max(header.scratch, 0 if is_direct else kept)
         peak += _FIXED_SCRATCH + _SCRATCH_PER_COLUMN * header.width + _SCRATCH_PER_ROW * height
         what = f"decoding {self._name}, a {header.width}x{header.height} {self._format} image"
-        with self._memory.borrow(peak - kept, what):
-            self._memory.take(kept, what)
+        with memory.borrow(peak - kept, what):
+            memory.take(kept, what)
+            del self._file, self._header  # Pillow's copy of the pixels is then freed on return.
             with self._reading():
                 if image is None:
                     image = self._reader.open(io.BytesIO(file.data))

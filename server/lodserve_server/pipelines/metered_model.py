@@ -5,7 +5,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import thread_time
 
@@ -29,6 +29,8 @@ _MOST_LINEAR_POWER = 1.35
 _LEAST_LINEAR_POWER = 0.6
 # Results can keep a whole block of the runtime's arena, so those of a larger run are copied out.
 _LARGE_RUN_BYTES = 32 << 20
+# Parts are spread only if the longest takes at most this many times a core's even share.
+_MOST_IMBALANCE = 1.25
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,12 @@ def release_idle_memory() -> None:
 
 
 class MeteredModel:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, for_parts: Model | None = None, cores: int = 1) -> None:
+        """`for_parts` is a copy on one thread, of which `cores` runs may go side by side."""
         self.inputs, self.outputs = model.inputs, model.outputs
+        self.cores = cores if for_parts else 1
         self._model = model
+        self._for_parts = for_parts or model
         self._cost: _Cost | None = None
         self._example: Mapping[str, Array] = {}
 
@@ -70,6 +75,10 @@ class MeteredModel:
         if self._cost is None or not elements:
             return sys.maxsize
         return max(int(run.memory.spare / self._cost.of_item(elements)), 1)
+
+    def spreads(self, costs: Sequence[int]) -> bool:
+        """Whether these runs end sooner side by side than in turn, each on all the cores."""
+        return self.cores > 1 and max(costs) * self.cores <= sum(costs) * _MOST_IMBALANCE
 
     def run(self, feeds: Mapping[str, Array], run: Run, items: int = 1) -> list[Array]:
         """`feeds` hold this many `items`, padding included. Memory for the results stays taken."""
@@ -83,11 +92,12 @@ class MeteredModel:
             del results
         need = int(items * self._cost.of_item(_elements_of(feeds) / items))
         memory.take(need, f"running the model on {list(next(iter(feeds.values())).shape)}")
+        model = self._for_parts if run.is_part else self._model
         try:
-            results = self._model.run(feeds, run)
+            results = model.run(feeds, run)
             if need > _LARGE_RUN_BYTES:
                 results = [result.copy() for result in results]
-                self._model.release_memory(feeds)
+                model.release_memory(feeds)
         except BaseException:
             memory.resize(held, "")
             raise
@@ -99,6 +109,8 @@ class MeteredModel:
 
     def release_memory(self) -> None:
         self._model.release_memory(self._example)
+        if self.cores > 1:
+            self._for_parts.release_memory(self._example)
 
     def _learn(self, feeds: Mapping[str, Array], items: int, result_bytes: int, run: Run) -> _Cost:
         """Grows the axes that the model leaves open, until a run is large enough to measure."""

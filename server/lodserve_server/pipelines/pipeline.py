@@ -77,6 +77,7 @@ class Pipeline:
         """Runs every step on the calling thread. A run that pauses gives no outputs yet."""
         for call in run.calls:
             call.step_seconds, call.step_times = run.step_seconds, run.step_times
+        run.has_all_cores = self.latency and bool(run.calls)
         steps: Iterable[tuple[str, Step]] = self.steps.items()
         if run.paused is None:
             values: dict[str, Any] = {name: run.arguments[name] for name in self.signature.inputs}

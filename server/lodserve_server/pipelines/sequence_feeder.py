@@ -11,6 +11,7 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.lod import offsets_of
 from lodserve_proto.tensor import Tensor, trusted_tensor
 from lodserve_server.pipelines.feeders import Feeder, first_rows, padded_rows
+from lodserve_server.pipelines.parts import map_parts
 from lodserve_server.pipelines.step import Run
 
 # Padding a sequence by this many positions costs less than another run of the model.
@@ -54,12 +55,16 @@ class SequenceFeeder(Feeder):
         width += sum(map(bool, [self.padding.mask, self.padding.positions]))
 
         items: list[dict[int, Array]] = [{} for _ in self.model.outputs]
-        for group in self._groups([self._padded_length(n) for n in lengths], width, run):
+        padded = [self._padded_length(n) for n in lengths]
+        groups = list(self._groups(padded, width, run))
+
+        def run_group(number: int, own: Run) -> None:
+            group = groups[number]
             chunk = [lengths[index] for index in group]
             parts = {other: [each[i] for i in group] for other, each in sequences.items()}
             rows = self.fixed_batch or max(len(group), 1)
             rest = others | {other: padded_rows(others[other][group], rows) for other in per_item}
-            results = self.run_padded(parts, likes, rest, run)
+            results = self.run_padded(parts, likes, rest, own)
             length = self._padded_length(max(chunk, default=0))
             for index, result in enumerate(results):
                 runs = len(first.data) / length if index in self.sequence_axes else len(lengths)
@@ -68,6 +73,8 @@ class SequenceFeeder(Feeder):
                     zip(group or [0], self.unpad(index, result, chunk), strict=True)
                 )
 
+        costs = [sum(padded[index] for index in group) for group in groups]
+        map_parts(run_group, costs, run, spread=self.model.spreads(costs))
         outputs = []
         for index, by_item in enumerate(items):
             pieces = [by_item[item] for item in range(len(by_item))]

@@ -32,6 +32,9 @@ class Run:
     turn: Turn | None = None
     # The values of a run that came to a stateful step before its turn. Running it again resumes it.
     paused: dict[str, Any] | None = None
+    # A served `latency` call has all the cores. The run of a part that it spreads has only one.
+    has_all_cores: bool = field(default=False, kw_only=True)
+    is_part: bool = field(default=False, kw_only=True)
 
     def stop(self) -> None:
         """Interrupts the step that is running, if it allows that. Any thread may call it."""

@@ -18,6 +18,7 @@ from lodserve_server.pipelines.declarations import InputDeclaration
 from lodserve_server.pipelines.frames import FrameFormat
 from lodserve_server.pipelines.image_formats import images_in, is_file
 from lodserve_server.pipelines.memory import Reservation
+from lodserve_server.pipelines.parts import map_parts
 from lodserve_server.pipelines.scope import Scope
 from lodserve_server.pipelines.step import Run, Step
 from lodserve_server.pipelines.steps.operator import OperatorStep
@@ -117,22 +118,27 @@ class ImageStep:
         # An operator takes one format, and files decode to RGB.
         is_mixed = form.pixel_format and not all(isinstance(s, np.ndarray) for s in sources)
         passes_frames = self._passes_frames and not is_mixed
-        images, sizes = [], []
-        for index, source in enumerate(sources):
-            stop_if_cancelled()
-            if isinstance(source, np.ndarray):
-                name = f"{self._name}[{index}]"
-                pixels, size = source, form.size_of(source, name)
-                if not passes_frames and not form.is_rgb(source):
-                    what = f"converting {name}, a {size[1]}x{size[0]} frame"
-                    run.memory.take(3 * size[0] * size[1], what)
-                    pixels = form.as_rgb(source, name)
-            else:
-                pixels, size = source.decode(
-                    self._at_least, rgbx=bool(self._at_least), background=self._declared.background
+
+        def pixels_of(index: int, part: Run) -> tuple[Array, tuple[int, int]]:
+            source, name = sources[index], f"{self._name}[{index}]"
+            if not isinstance(source, np.ndarray):
+                return source.decode(
+                    self._at_least,
+                    rgbx=bool(self._at_least),
+                    background=self._declared.background,
+                    memory=part.memory,
                 )
-            images.append(Tensor(pixels))
-            sizes.append(size)
+            height, width = size = form.size_of(source, name)
+            if passes_frames or form.is_rgb(source):
+                return source, size
+            part.memory.take(3 * height * width, f"converting {name}, a {width}x{height} frame")
+            return form.as_rgb(source, name), size
+
+        costs = [
+            0 if isinstance(s, np.ndarray) else s.stored_width * s.stored_height for s in sources
+        ]
+        decoded = map_parts(pixels_of, costs, run, spread=any(costs))
+        images, sizes = [Tensor(pixels) for pixels, _ in decoded], [size for _, size in decoded]
         run.frame_attrs[f"{self._name}.Out"] = form.attrs if passes_frames else {}
         return {"Out": images, "SourceSize": Tensor(np.array(sizes, np.int32).reshape(-1, 2))}
 

@@ -1,7 +1,9 @@
 """A step that is a model."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from lodserve_kernels.signature import ANY_RANK, Slot
 from lodserve_proto.dtypes import NUMPY_DTYPES
@@ -9,6 +11,7 @@ from lodserve_proto.errors import InvalidArgumentError
 from lodserve_proto.tensor import Tensor, Tensors
 from lodserve_proto.wording import shown, unknown_name
 from lodserve_server.pipelines.feeders import Feeder, RowFeeder
+from lodserve_server.pipelines.memory import NoRoomError
 from lodserve_server.pipelines.metered_model import MeteredModel
 from lodserve_server.pipelines.model_options import RUNTIME_KEYS, read_options
 from lodserve_server.pipelines.probes.common import Verdict
@@ -25,13 +28,15 @@ from lodserve_server.runtimes.opening import open_model
 _MADE_INPUTS = ["mask", "positions", "lengths"]
 _SEQUENCE_KEYS = [*_MADE_INPUTS, "mask_values", "min_length", "pad_value"]
 _KEYS = ["model", "input", "inputs", "max_batch", "split", "sequence_outputs", "sequence_axis"]
+_LARGEST_COPY_BYTES = 192 << 20  # This is the peak of its load, about three times its weights.
 
 
 class ModelStep:
     def __init__(self, table: Table, scope: Scope) -> None:
         table.allow(_KEYS + RUNTIME_KEYS + _SEQUENCE_KEYS)
-        opened = _open(table, scope)
-        model = MeteredModel(opened)
+        cores = max(len(scope.resources.fast_cpus), 1) if scope.latency else 1
+        opened = _open(table, scope, cores, 1 if scope.latency else scope.resources.workers)
+        model = MeteredModel(opened, _copy_for_parts(table, scope, cores), cores)
         self.metadata = opened.metadata
         self._findings = scope.findings
         self._verdict = Verdict()
@@ -166,16 +171,34 @@ class ModelStep:
                 self._findings.broken_rule(f"step {name}: {problem}")
 
 
-def _open(table: Table, scope: Scope) -> Model:
+def _open(
+    table: Table, scope: Scope, threads: int, concurrency: int, most_bytes: float = math.inf
+) -> Model:
     resources, path = scope.resources, scope.file(table.require("model", str))
-    threads = max(len(resources.fast_cpus), 1) if scope.latency else 1
+
+    def reserve(size: int) -> None:
+        if size > most_bytes:
+            raise NoRoomError(f"{path.name} is too large")
+        scope.memory.take(size, f"loading {path.name}")
+
     return open_model(
         path,
-        read_options(table, threads, 1 if scope.latency else resources.workers),
+        read_options(table, threads, concurrency),
         table.find("runtime", str),
         cpus=resources.fast_cpus if resources.pin else (),
-        reserve=lambda size: scope.memory.take(size, f"loading {path.name}"),
+        reserve=reserve,
     )
+
+
+def _copy_for_parts(table: Table, scope: Scope, cores: int) -> Model | None:
+    """A small model gains more from a run on each core than from all the cores in one run.
+
+    Runtimes fix their threads at load, so that takes a second copy. An accelerator needs none.
+    """
+    if cores > 1 and "providers" not in table.values:
+        with suppress(NoRoomError):
+            return _open(table, scope, 1, cores, min(_LARGEST_COPY_BYTES, scope.memory.spare))
+    return None
 
 
 def _listed_outputs(table: Table, names: list[str]) -> list[int] | None:
