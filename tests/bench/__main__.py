@@ -1,6 +1,7 @@
 import json
 import platform
 import re
+import signal
 import sys
 from functools import partial
 
@@ -70,6 +71,7 @@ def main(patterns, parts, isa_name, rounds, json_file):
     def wanted(name):
         return not patterns or any(re.search(pattern, name) for pattern in patterns)
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers stop too.
     if isa_name:
         isa.select(isa_name)
     report = {"machine": platform.machine(), "isa": isa.current(), "rounds": rounds}

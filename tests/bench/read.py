@@ -6,8 +6,10 @@ import timeit
 import tomllib
 from functools import partial
 from pathlib import Path
+from subprocess import CalledProcessError
 
 from bench import data, peers, pipelines
+from bench.gaps import Unavailable
 from bench.row import OURS, Disagreement, best_times
 from bench.tables import figure, ratio
 from lodserve import Client
@@ -26,10 +28,13 @@ def measure(wanted, rounds):
 
     from support import pages
 
+    try:
+        scanned = Image.open(pages.scanned_page(data.CACHE))
+    except CalledProcessError as error:
+        raise Unavailable("pip cannot download scikit-image, which has the page") from error
     peers._load("cv2").setNumThreads(1)
     theirs, lines = pages.rapidocr(threads=1), []
     with tempfile.TemporaryDirectory() as name:
-        scanned = Image.open(pages.scanned_page(data.CACHE))
         loads = [scanned, pages.rotated(scanned, 15), pages.rendered_page(0, (960, 1270), 20)[0]]
         root = Path(name, "pipelines")
         folder = pipelines.fetch("read", root, "--model", pages.rapidocr_models())

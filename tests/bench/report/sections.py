@@ -30,8 +30,9 @@ class Section:
             with subprocess.Popen(command, stdout=output, env=os.environ | self.env) as process:
                 try:
                     process.wait(LIMIT_SECONDS)
-                finally:
+                except subprocess.TimeoutExpired:
                     process.terminate()
+                    raise
             if not (file.exists() and file.stat().st_size):
                 raise RuntimeError(f"it ended with status {process.returncode} and no results")
             output.seek(0)
