@@ -20,7 +20,7 @@ class Pool:
         self.size = len(cores)
         self._callbacks: dict[Job, Callable[[], None]] = {}
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._native.finished_fd(), self._collect)
+        self._loop.add_reader(self._native.finished_fd(), self.collect)
 
     def start(
         self,
@@ -78,8 +78,9 @@ class Pool:
         """Cancels what is left and joins the workers."""
         self._loop.remove_reader(self._native.finished_fd())
         self._native.close()
-        self._collect()
+        self.collect()
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
+        """Calls back for the jobs that have ended. The event loop also does so by itself."""
         while job := self._native.collect():
             self._callbacks.pop(job)()

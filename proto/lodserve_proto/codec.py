@@ -49,6 +49,7 @@ class Timings(NamedTuple):
 _TIMINGS = struct.Struct("<2sBdBdBdBd")
 _TIMINGS_PREFIX = wire.field_prefix(inference_pb2.RunResponse.TIMINGS_FIELD_NUMBER, 36)
 TIMINGS_SIZE = _TIMINGS.size
+_DOUBLE = struct.Struct("<d")
 
 
 @lru_cache(maxsize=256)
@@ -59,10 +60,15 @@ def reply_ending(version: str) -> bytes:
 
 def encode_step_timings(seconds: Mapping[str, float]) -> bytes:
     """The field `step_timings` of a RunResponse."""
+    return b"".join([_step_prefix(step) + _DOUBLE.pack(spent) for step, spent in seconds.items()])
+
+
+@lru_cache(maxsize=1024)
+def _step_prefix(step: str) -> bytes:
+    """An element of `step_timings` without its last bytes, which are the seconds."""
     message = inference_pb2.RunResponse()
-    for step, spent in seconds.items():
-        message.step_timings.add(step=step, seconds=spent)
-    return message.SerializeToString()
+    message.step_timings.add(step=step, seconds=1)
+    return message.SerializeToString()[: -_DOUBLE.size]
 
 
 def write_timings(reply: memoryview, timings: Timings) -> None:

@@ -18,6 +18,8 @@ class _UnusualMessageError(Exception):
 
 def field_prefix(number: int, size: int) -> bytes:
     """What precedes `size` bytes of a length-delimited field whose number is below 16."""
+    if size < 0x80:
+        return bytes((number << 3 | _DELIMITED, size))
     encoded = [number << 3 | _DELIMITED]
     while size > 0x7F:
         encoded.append(size & 0x7F | 0x80)
@@ -104,6 +106,8 @@ def _fields(message: bytes, span: slice) -> Iterator[tuple[int, slice, slice | N
 
 def _read_varint(message: bytes, position: int, longest: int = 5) -> tuple[int, int]:
     """Returns the value and the position after it. Protobuf allows a tag or a size five bytes."""
+    if position < len(message) and message[position] < 0x80:
+        return message[position], position + 1
     value = 0
     for index, byte in enumerate(message[position : position + longest]):
         value |= (byte & 0x7F) << 7 * index

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "runtime/field_counter.h"
+#include "runtime/histogram.h"
 #include "runtime/kernel_call.h"
 #include "runtime/library.h"
 #include "runtime/pool.h"
@@ -203,6 +204,12 @@ NB_MODULE(_native, module) {
       .def("finished_fd", &PythonPool::finished_fd)
       .def("queue_depth", &PythonPool::queue_depth)
       .def("workers", &PythonPool::workers);
+
+  nb::class_<Histogram>(module, "Histogram")
+      .def(nb::init<std::vector<double>>(), "upper_bounds"_a)
+      .def("observe", &Histogram::observe)
+      .def_ro("counts", &Histogram::counts)
+      .def_ro("sum", &Histogram::sum);
 
   nb::class_<FieldCounter>(module, "FieldCounter")
       .def(nb::init<const std::vector<FieldCounter::Row>&, const std::vector<int64_t>&>())

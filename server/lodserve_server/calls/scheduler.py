@@ -77,9 +77,14 @@ class Scheduler:
         load = self._loads[target]
         load.tasks += 1
         task.submitted = perf_counter()
+        if len(self._running) >= self._pool.size:
+            self._pool.collect()  # Short jobs often end before the event loop hears of it.
         # With a free worker and nobody waiting, there are no turns to take.
-        has_worker = len(self._running) < self._pool.size
-        if has_worker and task.cores is Cores.ANY and not self._queue.waiting:
+        if not self._queue.waiting and (
+            len(self._running) < self._pool.size
+            if task.cores is Cores.ANY
+            else not (self._running or rule) and task.may_start(self._pool.size)
+        ):
             self._start([task], ())
             return
         self._queue.add(task, call.caller, call.stream or target, load.seconds)

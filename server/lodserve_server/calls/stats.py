@@ -1,10 +1,11 @@
 """Counts of calls. Only the event loop writes them, so they need none of the locks that make
 prometheus-client's own histograms cost several times more."""
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import partial
 
+from lodserve_kernels._native import Histogram
 from lodserve_proto.codec import Timings
 
 UNKNOWN_TARGET = "(unknown)"
@@ -16,15 +17,7 @@ BOUNDS_SECONDS = (
 )
 # fmt: on
 
-
-class Histogram:
-    def __init__(self) -> None:
-        self.counts = [0] * (len(BOUNDS_SECONDS) + 1)
-        self.sum = 0.0
-
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BOUNDS_SECONDS, seconds)] += 1
-        self.sum += seconds
+_new_histogram = partial(Histogram, BOUNDS_SECONDS)
 
 
 class TargetStats:
@@ -34,10 +27,9 @@ class TargetStats:
         self.name = name
         self.requests: Counter[str] = Counter()
         self.dropped_frames = 0
-        self.duration = Histogram()
-        self.stages = {stage: Histogram() for stage in Timings._fields}
-        self._per_call = (self.duration, *self.stages.values())
-        self.steps: defaultdict[str, Histogram] = defaultdict(Histogram)
+        self.duration = _new_histogram()
+        self.stages = {stage: _new_histogram() for stage in Timings._fields}
+        self.steps: defaultdict[str, Histogram] = defaultdict(_new_histogram)
 
     def record_steps(self, seconds: Mapping[str, float]) -> None:
         for step, spent in seconds.items():
@@ -45,10 +37,12 @@ class TargetStats:
 
     def record_success(self, seconds: float, timings: Timings) -> None:
         self.requests["OK"] += 1
-        # This is `observe` written out, since every small call would pay for five calls of it.
-        for histogram, spent in zip(self._per_call, (seconds, *timings), strict=False):
-            histogram.counts[bisect_left(BOUNDS_SECONDS, spent)] += 1
-            histogram.sum += spent
+        self.duration.observe(seconds)
+        decode, queue, compute, encode = self.stages.values()
+        decode.observe(timings.decode)
+        queue.observe(timings.queue)
+        compute.observe(timings.compute)
+        encode.observe(timings.encode)
 
 
 class CallStats:

@@ -14,16 +14,17 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from lodserve_kernels import isa
+from lodserve_kernels._native import Histogram
 from lodserve_server.about import version
 from lodserve_server.calls.backend import Backend
-from lodserve_server.calls.stats import BOUNDS_SECONDS, Histogram
+from lodserve_server.calls.stats import BOUNDS_SECONDS
 from lodserve_server.machine.core_plan import format_cpus
 
 _BOUND_LABELS = [*map(str, BOUNDS_SECONDS), "+Inf"]
 
 
 def add_histogram(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
-    buckets = zip(_BOUND_LABELS, accumulate(histogram.counts[:]), strict=True)
+    buckets = zip(_BOUND_LABELS, accumulate(histogram.counts), strict=True)
     family.add_metric(labels, list(buckets), histogram.sum)
 
 

@@ -17,6 +17,8 @@ from lodserve_proto.image_objects import orientation_of
 
 _JPEG_MARKER = re.compile(rb"\xff[^\0\x01\xd0-\xd8\xff]")
 _JPEG_START_OF_SCAN = 0xDA
+_JPEG_TABLES = {0xC4, 0xDB}
+_JPEG_EMPTY_SCAN = b"\xff\xda\0\2"
 _JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE}
 # The JFIF and Adobe segments say which colour space the samples are in.
 _JPEG_COLOUR_SPACE = re.compile(rb"\xff\xe0..JFIF\0.{9}|\xff\xee..Adobe.{7}", re.DOTALL)
@@ -35,24 +37,33 @@ class Stripped(NamedTuple):
     orientation: int = 1
     # Whether a JPEG's first scan has only some of its components.
     has_more_scans: bool = False
+    # A JPEG's frame header alone. Pillow would parse the tables too, in Python, and never use them.
+    outline: bytes = b""
 
 
 def strip_jpeg(data: bytes) -> Stripped:
-    view, kept, info = memoryview(data), bytearray(data[:2]), dict[str, Any]()
+    view, info = memoryview(data), dict[str, Any]()
+    kept, outline = bytearray(data[:2]), bytearray(data[:2])
     end, components = 2, 0
     while found := _JPEG_MARKER.search(data, end):
         start, marker = found.start(), found[0][1]
         if marker == _JPEG_START_OF_SCAN:
             scanned = int.from_bytes(data[start + 4 : start + 5])
             return Stripped(
-                b"".join([kept, view[start:]]), _orientation_in(info), scanned < components
+                b"".join([kept, view[start:]]),
+                _orientation_in(info),
+                scanned < components,
+                bytes(outline) + _JPEG_EMPTY_SCAN,
             )
         end = start + 2 + max(2, int.from_bytes(data[start + 2 : start + 4]))
         segment = view[start:end]
         if marker in (0xC0, 0xC1, 0xC9):
             components = int.from_bytes(segment[9:10])
-        if marker not in _JPEG_METADATA or _JPEG_COLOUR_SPACE.match(segment):
+        if marker in _JPEG_TABLES or _JPEG_COLOUR_SPACE.match(segment):
             kept += segment
+        elif marker not in _JPEG_METADATA:
+            kept += segment
+            outline += segment
         elif (parts := _JPEG_ORIENTATION.match(segment)) and parts.lastgroup:
             info.setdefault(parts.lastgroup, parts[parts.lastgroup])
     raise ValueError("it ends before its pixels")
@@ -96,6 +107,8 @@ def strip_heif(data: bytes) -> Stripped:
 
 
 def _orientation_in(info: dict[str, Any]) -> int:
+    if not info:
+        return 1
     holder = Image.Image()
     holder.info.update(info)
     return orientation_of(holder)

@@ -113,7 +113,8 @@ def _header_of(image: Image.Image, scratch: int = 0) -> Header:
 
 
 def _jpeg_header(file: Stripped) -> Header:
-    image = JpegImageFile(io.BytesIO(file.data))
+    image = JpegImageFile(io.BytesIO(file.outline))
+    image.fp, image.decodermaxblock = io.BytesIO(file.data), len(file.data)
     scratch = 0
     if image.info.get("progressive") or file.has_more_scans:
         # The decoder keeps every coefficient, in two bytes, even when it reduces the size.

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from lodserve_kernels._native import Histogram
 from lodserve_kernels.signature import ANY_DEPTH, Attr, Slot
 from lodserve_proto.oip import oip_pb2 as pb
 from lodserve_server.calls.catalog import Target
-from lodserve_server.calls.stats import Histogram, TargetStats
+from lodserve_server.calls.stats import TargetStats
 from lodserve_server.transports.oip.conventions import DATATYPES, VERSION, level_name
 
 
