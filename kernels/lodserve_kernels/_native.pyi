@@ -1,5 +1,33 @@
 from collections.abc import Callable, Sequence
 
+from lodserve_kernels.plan import Plan
+from lodserve_proto.dtypes import Array
+from lodserve_proto.lod import Lod
+from lodserve_proto.tensor import Tensor
+
+def call_key(
+    inputs: object, limits: str, attrs: bytes, steering: set[str], arrays: list[Array], /
+) -> tuple[object, ...] | None:
+    """The plan cache's key. Also appends the inputs' arrays to `arrays`.
+
+    The key is None if the inputs need converting or `attrs` is empty. It is `()` if a LoD level, or
+    an input whose name is in `steering`, is too large to keep.
+    """
+
+def pack_attrs(attrs: object, /) -> bytes:
+    """Bytes that only equal attributes share. They are empty if the attributes need converting."""
+
+def run_kernel(
+    plan: Plan, gaps: tuple[tuple[int, int], ...], arrays: Sequence[Array], /
+) -> dict[str, Tensor]:
+    """Allocates the plan's outputs, calls its kernel and returns its results.
+
+    Each gap is the index of an argument, and of the array that takes its place.
+    """
+
+def tensor_of(data: Array, lod: Lod, /) -> Tensor:
+    """Does what `trusted_tensor` does, in less time."""
+
 def supported_isas() -> list[str]: ...
 def open_library(path: str) -> None: ...
 def call_kernel(name: str, args: tuple[object, ...]) -> None: ...

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lodserve_kernels import isa
+from lodserve_kernels import compiled
 from lodserve_kernels.limits import UNLIMITED, Limits
 from lodserve_proto.dtypes import NUMPY_DTYPES, TEXT_DTYPES, Array, dtype_name
 from lodserve_proto.errors import TooLargeError
@@ -101,9 +101,8 @@ class Plan:
 
     def run_here(self) -> dict[str, Tensor]:
         """Runs on the calling thread. If that is a worker, idle ones help with a large kernel."""
-        buffers = [output.allocate() for output in self.outputs.values()]
         if isinstance(self.work, str):
-            isa.call_kernel(self.work, (*buffers, *self.args))
-        else:
-            self.work(*buffers, *self.args)
+            return compiled.run_kernel(self, (), ())
+        buffers = [output.allocate() for output in self.outputs.values()]
+        self.work(*buffers, *self.args)
         return self.results(buffers)

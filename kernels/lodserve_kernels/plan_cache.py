@@ -6,14 +6,12 @@ attributes, each input's shape, dtype and LoD, and the values of the inputs that
 A call with new shapes, as ragged batches always have, still reuses the check of its attributes.
 """
 
-import marshal
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from numpy import ndarray
-
+from lodserve_kernels import compiled
 from lodserve_kernels.limits import Limits
 from lodserve_kernels.plan import Plan
 from lodserve_kernels.signature import Signature
@@ -27,13 +25,10 @@ from lodserve_proto.tensor import Tensor, Tensors, as_tensors, trusted_tensor
 MAX_PLANS = 128
 MAX_BYTES = 256 * 1024
 MAX_PLAN_BYTES = 32 * 1024
-# A kept plan holds such an array twice, and hashing a larger one takes longer than planning does.
-_MAX_KEYED_BYTES = MAX_PLAN_BYTES // 2
 _MAX_ATTR_SETS = 8
 _MAX_ATTR_BYTES = 1024
 
 _Key = tuple[object, ...]
-_TOO_LARGE: _Key = ()
 _Planner = Callable[[Tensors, dict[str, Any], Limits], Plan]
 
 
@@ -58,8 +53,8 @@ class PlanCache:
 
     def plan(self, inputs: Tensors, attrs: dict[str, Attribute], limits: Limits) -> Plan:
         arrays: list[Array] = []
-        packed = _packed(attrs)
-        key = self._key(inputs, packed, limits, arrays)
+        packed = compiled.pack_attrs(attrs)
+        key = compiled.call_key(inputs, limits.fingerprint, packed, self._steering, arrays)
         if template := self._templates.get(key):
             return template.bind(arrays)
         checked = self._checked_attrs.get(packed) or self._learn_attrs(attrs, packed)
@@ -72,8 +67,8 @@ class PlanCache:
     ) -> dict[str, Tensor]:
         """Plans and runs a caller's own arguments, converting them only if no kept plan matches."""
         arrays: list[Array] = []
-        packed = _NO_ATTRS if attrs is None else _packed(attrs)
-        key = self._key(inputs, packed, limits, arrays) if type(inputs) is dict else None
+        packed = compiled.pack_attrs(attrs)
+        key = compiled.call_key(inputs, limits.fingerprint, packed, self._steering, arrays)
         if template := self._templates.get(key):
             return template.run(arrays)
         checked = self._checked_attrs.get(packed)
@@ -83,35 +78,6 @@ class PlanCache:
         if key:
             self._count_miss(digest)
         return self._plan_inputs(as_tensors(inputs), checked, limits).run_here()
-
-    def _key(
-        self, inputs: Mapping[str, Any], packed: bytes, limits: Limits, arrays: list[Array]
-    ) -> _Key | None:
-        """None for a call that needs converting. Also appends the inputs' arrays to `arrays`."""
-        if not packed:
-            return None
-        key: list[object] = [limits.fingerprint, packed]
-        for name, given in inputs.items():
-            # An empty list stays whole and is refused below, as a caller means an array by it.
-            for tensor in given if type(given) is list and given else (given,):
-                if type(tensor) is Tensor:
-                    data = tensor.data
-                    key += (name, data.shape, data.dtype)
-                    for level in tensor.lod:
-                        if level.nbytes > _MAX_KEYED_BYTES:
-                            return _TOO_LARGE
-                        key.append(level.tobytes())
-                elif type(given) is ndarray and given.flags.c_contiguous:
-                    data = given
-                    key += (name, data.shape, data.dtype)
-                else:
-                    return None
-                if name in self._steering:
-                    if data.nbytes > _MAX_KEYED_BYTES:
-                        return _TOO_LARGE
-                    key.append(data.tobytes())
-                arrays.append(data)
-        return tuple(key)
 
     def _count_miss(self, digest: int) -> int:
         misses = self._misses.get(digest, 0) + 1
@@ -150,7 +116,7 @@ class PlanCache:
         }
         plan = self._plan_inputs(inputs, checked, limits)
         arrays: list[Array] = []
-        key = self._key(inputs, packed, limits, arrays)
+        key = compiled.call_key(inputs, limits.fingerprint, packed, self._steering, arrays)
         # Only the inputs that do not steer are views now, and only they differ in later calls.
         views = {number: array for number, array in enumerate(arrays) if array.base is not None}
         template = Template.of(plan, views)
@@ -183,21 +149,6 @@ class PlanCache:
             self._misses.pop(hash(key), None)
         finally:
             self._writing.release()
-
-
-def _packed(attrs: Any) -> bytes:
-    """Empty for attributes that need converting.
-
-    Unlike ==, marshal tells 1 from 1.0 and True, and 0.0 from -0.0. Its version 2 writes equal
-    values alike, whichever objects they share.
-    """
-    try:
-        return marshal.dumps(attrs, 2)
-    except ValueError:
-        return b""
-
-
-_NO_ATTRS = _packed({})
 
 
 def _copy_of(lod: Lod) -> Lod:

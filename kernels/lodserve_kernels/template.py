@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from lodserve_kernels import isa
+from lodserve_kernels import compiled
 from lodserve_kernels.plan import Plan
-from lodserve_proto.dtypes import NUMPY_DTYPES, Array
-from lodserve_proto.tensor import Tensor, trusted_tensor
+from lodserve_proto.dtypes import Array
+from lodserve_proto.tensor import Tensor
 
 
 class Template:
@@ -18,19 +18,14 @@ class Template:
     with the number of its array, and `list_gaps` does so for an argument that is a list of arrays.
     """
 
-    __slots__ = ("_kernel", "_outputs", "gaps", "list_gaps", "plan")
+    __slots__ = ("gaps", "list_gaps", "plan")
 
     def __init__(
         self, plan: Plan, gaps: list[tuple[int, int]], list_gaps: list[tuple[int, list[int]]]
     ) -> None:
         self.plan = plan
-        self.gaps = gaps
+        self.gaps = tuple(gaps)
         self.list_gaps = list_gaps
-        self._kernel = str(plan.work)
-        self._outputs = [
-            (name, output.shape, NUMPY_DTYPES[output.dtype], output.lod)
-            for name, output in plan.outputs.items()
-        ]
 
     @classmethod
     def of(cls, plan: Plan, varying: dict[int, Array]) -> "Template | None":
@@ -56,41 +51,27 @@ class Template:
 
     def bind(self, arrays: Sequence[Array]) -> "BoundPlan":
         plan = self.plan
-        return BoundPlan(
-            plan.outputs,
-            plan.work,
-            tuple(self._args(arrays)),
-            plan.finish,
-            plan.steps,
-            plan.scratch,
-            template=self,
-        )
-
-    def run(self, arrays: Sequence[Array]) -> dict[str, Tensor]:
-        """Does what `bind(arrays).run_here()` does, which takes longer than a tiny kernel."""
-        finish = self.plan.finish
-        buffers, results = [], {}
-        for name, shape, dtype, lod in self._outputs:
-            buffers.append(buffer := np.empty(shape, dtype))
-            if not finish:
-                results[name] = trusted_tensor(buffer, lod)
-        isa.call_kernel(self._kernel, (*buffers, *self._args(arrays)))
-        return finish(*buffers) if finish else results
-
-    def _args(self, arrays: Sequence[Array]) -> list[object]:
-        args = [*self.plan.args]
+        args = [*plan.args]
         for index, number in self.gaps:
             args[index] = arrays[number]
         for index, numbers in self.list_gaps:
             args[index] = [*map(arrays.__getitem__, numbers)]
-        return args
+        bound = BoundPlan(plan.outputs, plan.work, (*args,), plan.finish, plan.steps, plan.scratch)
+        bound.template = self
+        return bound
+
+    def run(self, arrays: Sequence[Array]) -> dict[str, Tensor]:
+        """Does what `bind(arrays).run_here()` does, which takes longer than a tiny kernel."""
+        if self.list_gaps:
+            return self.bind(arrays).run_here()
+        return compiled.run_kernel(self.plan, self.gaps, arrays)
 
 
 @dataclass(slots=True)
 class BoundPlan(Plan):
     """A plan that came from a template."""
 
-    template: Template = field(kw_only=True)
+    template: Template = field(init=False)
 
 
 def _arrays_in(value: object) -> Iterator[Array]:

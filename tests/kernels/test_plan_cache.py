@@ -145,7 +145,11 @@ def test_a_later_write_to_a_steering_input_does_not_reach_the_plan():
     [
         ({"X": X}, {"axis": True}),
         ({"X": X}, {"axis": 1.0}),
+        ({"X": X}, {"axis": [1]}),
+        ({"X": X}, {"axis": "1"}),
+        ({"X": X}, {"axis": 2**64 + 1}),
         ({"X": X}, []),
+        (None, None),
         ({"X": X, "Y": X}, {"axis": 1}),
         ({"X": X, "Y": []}, {"axis": 1}),
         ({"X": [Tensor(X)] * 2}, {"axis": 1}),

@@ -126,3 +126,13 @@ def test_plain_protobuf_clients_can_use_value_lists_and_unaligned_data(raw_run):
     assert request.SerializeToString().index(raw) % 4
     reply = RunResponse.FromString(raw_run(request.SerializeToString()))
     assert set(np.frombuffer(reply.outputs[0].raw_data, np.float32)) == {2**-16}
+
+
+def test_a_kernel_refuses_an_index_in_a_repeated_call(client):
+    x = np.float32([[[1], [2]]])
+    for _ in range(4):
+        assert client.run("gather_rows", {"X": x, "Index": np.int32([1])})["Out"].data == 2
+    with pytest.raises(
+        lodserve.InvalidArgumentError, match=r"^gather_rows: Index\[0\] = 2, but must be"
+    ):
+        client.run("gather_rows", {"X": x, "Index": np.int32([2])})

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lodserve_kernels import compiled
 from lodserve_kernels.ops._cutting import first_rows
 from lodserve_kernels.ops._lengths import greatest, lengths_of
 from lodserve_kernels.origins import Chosen
@@ -13,7 +14,7 @@ from lodserve_kernels.plan import WORK_LIMIT, Output, Plan
 from lodserve_kernels.signature import Attr, Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
-from lodserve_proto.tensor import Tensor, trusted_tensor
+from lodserve_proto.tensor import Tensor
 
 _INT32_MAX = 2**31 - 1
 BYTES_PER_CLASS = 448  # A class's first box takes a whole block of the widest vectors.
@@ -178,7 +179,7 @@ def _cut(
     offsets.setflags(write=False)
     kept, lod = offsets.item(-1), (offsets,)
     return {
-        "Out": trusted_tensor(first_rows(rows, kept), lod),
-        "Index": trusted_tensor(first_rows(indices, kept), lod),
-        counts_name: trusted_tensor(counts),
+        "Out": compiled.tensor_of(first_rows(rows, kept), lod),
+        "Index": compiled.tensor_of(first_rows(indices, kept), lod),
+        counts_name: compiled.tensor_of(counts, ()),
     }

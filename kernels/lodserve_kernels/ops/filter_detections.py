@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from lodserve_kernels import compiled
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._cutting import first_rows
 from lodserve_kernels.ops._transforms import CLIP, TRANSFORM
@@ -13,7 +14,7 @@ from lodserve_kernels.signature import Attr, Example, Slot
 from lodserve_proto.dtypes import Array
 from lodserve_proto.errors import InvalidArgumentError, TooLargeError
 from lodserve_proto.lod import Lod
-from lodserve_proto.tensor import Tensor, trusted_tensor
+from lodserve_proto.tensor import Tensor
 
 # How far across and down its box each anchor lies.
 _ANCHORS = {
@@ -195,6 +196,6 @@ def _cut(above: Lod, rows: Array, indices: Array, offsets: Array) -> dict[str, T
     offsets.setflags(write=False)
     kept, lod = offsets.item(-1), (*above, offsets)
     return {
-        "Out": trusted_tensor(first_rows(rows, kept), lod),
-        "Index": trusted_tensor(first_rows(indices, kept), lod),
+        "Out": compiled.tensor_of(first_rows(rows, kept), lod),
+        "Index": compiled.tensor_of(first_rows(indices, kept), lod),
     }

@@ -1,15 +1,13 @@
 import math
-from functools import partial
 
 from lodserve_kernels.declaration import operator
 from lodserve_kernels.ops._moving import ANY_DTYPE, moving
 from lodserve_kernels.origins import Copied
 from lodserve_kernels.plan import Output, Plan
 from lodserve_kernels.signature import Attr, Example, Slot
-from lodserve_proto.dtypes import Array, dtype_name
+from lodserve_proto.dtypes import dtype_name
 from lodserve_proto.errors import InvalidArgumentError
-from lodserve_proto.lod import Lod
-from lodserve_proto.tensor import Tensor, trusted_tensor
+from lodserve_proto.tensor import Tensor
 
 _LAYOUTS = ("[M, ...]", "[N, M, ...]", "[N, D, M]")
 
@@ -75,28 +73,13 @@ def gather_rows(X: Tensor, Index: Tensor, axis: int, columns: list[int], shape: 
             )
         start, stop = columns
         row = (stop - start,)
-    out = Output((len(index), *(_resolved(shape, stop - start) or row)), dtype_name(x))
+    out = Output((len(index), *(_resolved(shape, stop - start) or row)), dtype_name(x), Index.lod)
     if len(index) and not total:
         raise InvalidArgumentError(f"Index has {len(index)} rows, but X has none to take")
     # The kernel checks the indices, so that one cached plan serves all of their values.
-    plan = Plan(
-        {"Out": out, "Wrong": Output((2,), "int64")},
-        "gather_rows",
-        (
-            x,
-            index,
-            len(index),
-            total,
-            x.shape[2] if axis == 2 else 1,
-            width,
-            start,
-            stop,
-            x.itemsize,
-        ),
-        partial(_checked, total, Index.lod),
-        finish_is_reusable=True,
-    )
-    return moving(plan, repeats=True)
+    stride = x.shape[2] if axis == 2 else 1
+    args = (x, index, len(index), total, stride, width, start, stop, x.itemsize)
+    return moving(Plan({"Out": out}, "gather_rows", args), repeats=True)
 
 
 def _resolved(shape: list[int], count: int) -> list[int]:
@@ -109,10 +92,3 @@ def _resolved(shape: list[int], count: int) -> list[int]:
     if shape.count(-1) > 1 or min(sizes) < 0 or math.prod(sizes) != count:
         raise InvalidArgumentError(f"shape = {shape}, but each row has {count} values")
     return sizes
-
-
-def _checked(total: int, lod: Lod, out: Array, wrong: Array) -> dict[str, Tensor]:
-    at, value = wrong.tolist()
-    if at >= 0:
-        raise InvalidArgumentError(f"Index[{at}] = {value}, but must be from 0 to {total - 1}")
-    return {"Out": trusted_tensor(out, lod)}

@@ -1,3 +1,4 @@
+#include "bad_argument.h"
 #include "kernel.h"
 
 namespace lodserve {
@@ -18,27 +19,31 @@ void copy_strided(std::byte* out, In<std::byte> x, const int64_t* firsts, int64_
       std::memcpy(out + (row * count + column) * sizeof(T), values, sizeof values);
     }
   };
-  int64_t column = 0;
-  for (; column + 4 <= count; column += 4) copy_columns.template operator()<4>(column);
-  for (; column < count; ++column) copy_columns.template operator()<1>(column);
+  if (count < 4) {
+    for (int64_t column = 0; column < count; ++column) copy_columns.template operator()<1>(column);
+    return;
+  }
+  // The last four columns may overlap the four before them.
+  for (int64_t column = 0; column < count; column += 4) {
+    copy_columns.template operator()<4>(std::min(column, count - 4));
+  }
 }
 
-// `x` is [total / stride, width, stride], so a row's values lie `stride` apart. `wrong` gets the
-// position and the value of the first index that is out of range, or -1. The rows are then zeros.
-void gather_rows(Context& context, std::byte* out, int64_t* wrong, In<std::byte> x,
-                 In<int32_t> indices, int64_t rows, int64_t total, int64_t stride, int64_t width,
-                 int64_t start, int64_t stop, int64_t item_size) {
-  wrong[0] = wrong[1] = -1;
-  for (int64_t row = 0; row < rows && wrong[0] < 0; ++row) {
+[[noreturn]] void refuse(int64_t row, int64_t index, int64_t total) {
+  throw BadArgument{"Index[" + std::to_string(row) + "] = " + std::to_string(index) +
+                    ", but must be from 0 to " + std::to_string(total - 1)};
+}
+
+// `x` is [total / stride, width, stride], so a row's values lie `stride` apart.
+void gather_rows(Context& context, std::byte* out, In<std::byte> x, In<int32_t> indices,
+                 int64_t rows, int64_t total, int64_t stride, int64_t width, int64_t start,
+                 int64_t stop, int64_t item_size) {
+  for (int64_t row = 0; row < rows; ++row) {
     const int64_t index = indices[row];
-    if (index < 0 || index >= total) wrong[0] = row, wrong[1] = index;
+    if (index < 0 || index >= total) refuse(row, index, total);
   }
   const int64_t count = stop - start, row_bytes = count * item_size;
   if (count == 0) return;
-  if (wrong[0] >= 0) {
-    std::memset(out, 0, rows * row_bytes);
-    return;
-  }
   const auto first_of = [&](int64_t row) {
     // Another thread of the caller may have changed the index since it was checked.
     const int64_t index = std::clamp<int64_t>(indices[row], 0, total - 1);

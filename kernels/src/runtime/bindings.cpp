@@ -8,10 +8,12 @@
 #include <algorithm>
 #include <optional>
 
+#include "bad_argument.h"
 #include "runtime/field_counter.h"
 #include "runtime/histogram.h"
 #include "runtime/kernel_call.h"
 #include "runtime/library.h"
+#include "runtime/plans.h"
 #include "runtime/pool.h"
 #include "work.h"
 
@@ -159,11 +161,14 @@ NB_MODULE(_native, module) {
           "the call takes too many steps of work, more than --max-work allows (" +
           std::to_string(work.limit) + ")";
       raise_lodserve_error("TooLargeError", message.c_str());
+    } catch (const BadArgument& bad) {
+      raise_lodserve_error("InvalidArgumentError", bad.message.c_str());
     } catch (const DeadlineExceeded&) {
       raise_lodserve_error("DeadlineExceededError", "the deadline passed before the work was done");
     }
   });
 
+  bind_plans(module);
   module.def("supported_isas", supported_isas);
   module.def("open_library", open_library, "path"_a);
   module.def("call_kernel", call_kernel, "name"_a, "args"_a);
