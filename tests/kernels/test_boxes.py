@@ -77,6 +77,15 @@ def test_exp_and_log_over_their_whole_ranges():
 
 
 @on_every_isa
+def test_fastestdet_scores_over_their_whole_range():
+    probabilities = [*np.geomspace(2e-38, 3e38, 20000), 0, -0.0, 1e-42, -1e-42, -1, np.inf, np.nan]
+    x = np.ones((1, 6, 1, len(probabilities)), np.float32)
+    x[0, 5, 0] = probabilities
+    out = run("decode_grid_boxes", {"X": x}, {"style": "fastestdet", "input_size": [8, 8]})
+    np.testing.assert_allclose(out["Scores"].data[0], wide(x[0, 5]) ** 0.4, rtol=7e-7, atol=1e-15)
+
+
+@on_every_isa
 @pytest.mark.parametrize(("images", "classes", "size"), HEADS)
 class TestDecoders:
     def test_center(self, images, classes, size):

@@ -20,9 +20,12 @@ struct Axis {
 
 class Filter {
  public:
+  // The loops take two vectors at a time, which NEON loads and stores in pairs.
+  static constexpr int kStep = 2 * simd::kLanes;
+
   // The source has `size` pixels, which lie `pitch` apart in the unit of `starts`.
   Filter(Sampling sampling, const Axis& axis, int64_t size, int64_t pitch)
-      : count(axis.count), padded(divide_up(count, simd::kLanes) * simd::kLanes), starts(padded) {
+      : count(axis.count), padded(divide_up(count, kStep) * kStep), starts(padded) {
     const double spread = sampling == Sampling::kBilinear ? 1 : std::max(1.0, axis.step);
     if (sampling == Sampling::kBicubic) {
       fill(axis, size, pitch, spread, 2, [](double x) {
@@ -34,7 +37,7 @@ class Filter {
   }
 
   int64_t count;
-  int64_t padded;  // To whole vectors.
+  int64_t padded;  // To whole steps.
   int64_t taps;    // Even. Those beyond the source weigh 0.
   std::vector<int32_t> starts;
   std::vector<float> weights;  // [taps, padded]

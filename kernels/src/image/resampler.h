@@ -1,5 +1,6 @@
 // From uint8 pixels to normalised float rows. Source rows are resized across as they are needed,
 // into a ring that stays in the cache, and each output row is a blend of some of those.
+// A row of the ring has a vector of each of three channels in turn, so one pointer walks it.
 #pragma once
 
 #include <optional>
@@ -61,7 +62,7 @@ class Resampler {
   Resampler(WorkMeter& meter, const Resize& resize)
       : meter_(meter),
         resize_(resize),
-        row_size_(resize.across.padded * (pixel_size(resize.pixels) == 1 ? 1 : 3)),
+        row_size_(3 * resize.across.padded),
         slots_(std::bit_ceil<uint64_t>(
             std::min(resize.down.taps, std::max<int64_t>(4, kRingValues / row_size_)))),
         reach_(resize.across.starts[resize.across.count - 1] +
@@ -106,6 +107,8 @@ class Resampler {
 
   static F32 clamped(F32 value) { return simd::min(simd::max(value, F32{}), simd::splat(255)); }
 
+  static F32 mix(F32 left, F32 right, F32 weight) { return simd::fma(right - left, weight, left); }
+
   int64_t slot_of(int64_t y) const { return y & (slots_ - 1); }
 
   // Meanwhile it prefetches row `y + advance`, which the next output row will need.
@@ -139,12 +142,10 @@ class Resampler {
     using namespace simd;
     using Rgb = const Vectors<3>&;
     if (resize_.is_one_pair()) {
-      const int64_t padded = resize_.across.padded;
-      const float* weights = resize_.across.weights.data();
+      const float* weights = resize_.across.weights.data() + resize_.across.padded;
       return yuv_->convert(y, next_y, [=](int64_t x, Rgb left, Rgb right) {
-        const F32 first = load(weights + x), second = load(weights + padded + x);
-        unrolled<3>(
-            [&](int c) { store(row + c * padded + x, fma(right[c], second, left[c] * first)); });
+        const F32 weight = load(weights + x);
+        store_three(row + 3 * x, each<3>([&](int c) { return mix(left[c], right[c], weight); }));
       });
     }
     std::byte* to = line_.data() + resize_.across.starts[0];
@@ -165,37 +166,48 @@ class Resampler {
   }
 
   template <int kChannels>
-  void resize_across(float* row, const std::byte* from, const std::byte* next) const {
+  [[gnu::noinline]] void resize_across(float* row, const std::byte* from,
+                                       const std::byte* next) const {
     using namespace simd;
-    constexpr int kPlanes = std::min(kChannels, 3);
     const int64_t padded = resize_.across.padded, taps = resize_.across.taps;
     const int32_t* starts = resize_.across.starts.data();
     const float* weights = resize_.across.weights.data();
-    const auto add_pair = [&](Vectors<kPlanes>& sums, int64_t x,
-                              int64_t tap) __attribute__((always_inline)) {
-      for (int i = 0; tap == 0 && i < kLanes; i += 4) __builtin_prefetch(next + starts[x + i]);
-      const LaneBytes pair(from + tap * kChannels, starts + x);
-      const F32 left = load(weights + tap * padded + x);
-      const F32 right = load(weights + (tap + 1) * padded + x);
-      unrolled<kPlanes>([&](auto c) {
-        const F32 first = pair.template get<c>();
-        sums[c] = fma(pair.template get<kChannels + c>(), right,
-                      tap == 0 ? first * left : fma(first, left, sums[c]));
+    const float* const end = row + row_size_;
+    // Gives `use(channel, left, right)` for each channel of two taps. Grey stands for all three.
+    const auto with_pair = [&](const int32_t* places, int64_t tap,
+                               const auto& use) __attribute__((always_inline)) {
+      for (int i = 0; tap == 0 && i < kLanes; i += 4) __builtin_prefetch(next + places[i]);
+      const LaneBytes pair(from + tap * kChannels, places);
+      return each<3>([&](auto c) {
+        constexpr int kAt = c % kChannels;
+        return use(kAt, pair.template get<kAt>(), pair.template get<kChannels + kAt>());
       });
     };
     if (resize_.is_one_pair()) {
-      for (int64_t x = 0; x < padded; x += kLanes) {
-        Vectors<kPlanes> sums{};
-        add_pair(sums, x, 0);
-        unrolled<kPlanes>([&](int c) { store(row + c * padded + x, sums[c]); });
+      constexpr int kStep = Filter::kStep;
+      for (weights += padded; row != end; row += 3 * kStep, starts += kStep, weights += kStep) {
+        const auto mixed = [&](int x) __attribute__((always_inline)) {
+          return with_pair(starts + x, 0, [&](int, F32 left, F32 right) {
+            return mix(left, right, load(weights + x));
+          });
+        };
+        const Vectors<3> first = mixed(0), second = mixed(kLanes);
+        store_three(row, first);
+        store_three(row + 3 * kLanes, second);
       }
       return;
     }
-    for (int64_t x = 0; x < padded; x += kLanes) {
-      Vectors<kPlanes> sums{};
-      add_pair(sums, x, 0);
-      for (int64_t tap = 2; tap < taps; tap += 2) add_pair(sums, x, tap);
-      unrolled<kPlanes>([&](int c) { store(row + c * padded + x, clamped(sums[c])); });
+    for (; row != end; row += 3 * kLanes, starts += kLanes, weights += kLanes) {
+      Vectors<3> sums = with_pair(starts, 0, [&](int, F32 left, F32 right) {
+        return fma(right, load(weights + padded), left * load(weights));
+      });
+      for (int64_t tap = 2; tap < taps; tap += 2) {
+        const F32 first = load(weights + tap * padded), second = load(weights + (tap + 1) * padded);
+        sums = with_pair(starts, tap, [&](int c, F32 left, F32 right) {
+          return fma(right, second, fma(left, first, sums[c]));
+        });
+      }
+      store_three(row, each<3>([&](int c) { return clamped(sums[c % kChannels]); }));
     }
   }
 
@@ -216,36 +228,49 @@ class Resampler {
   template <int kTerms, bool kClamps>
   void blend(float* out, int64_t plane) const {
     using namespace simd;
-    // Locals, which a store cannot alias, stay in registers.
+    // Locals, which a store cannot alias, stay in registers. They go by the source's channels.
     const Style& style = resize_.style;
-    const auto gain = each<3>([&](int c) { return splat(style.gain(c)); });
-    const auto bias = each<3>([&](int c) { return splat(style.bias(c)); });
-    const int64_t green = pixel_size(resize_.pixels) == 1 ? 0 : resize_.across.padded;
     const bool swaps = style.swap_rb != resize_.pixels.is_bgr();
-    const int64_t source[] = {swaps ? 2 * green : 0, green, swaps ? 0 : 2 * green};
-    const Term first = terms_.front(), last = terms_.back();
-    const Term* terms = terms_.data();
-    const int64_t count = kTerms ? kTerms : std::ssize(terms_), width = resize_.across.count;
+    const int target[] = {swaps ? 2 : 0, 1, swaps ? 0 : 2};
+    const auto gain = each<3>([&](int c) { return splat(style.gain(target[c])); });
+    const auto bias = each<3>([&](int c) { return splat(style.bias(target[c])); });
+    float* to[] = {out + target[0] * plane, out + plane, out + target[2] * plane};
+    const float *first = terms_.front().row, *last = terms_.back().row;
+    const auto first_gain = each<3>([&](int c) { return gain[c] * terms_.front().weight; });
+    const auto last_gain = each<3>([&](int c) { return gain[c] * terms_.back().weight; });
+    const std::span<const Term> terms = terms_;
 
-    const auto values = [&](int64_t x) __attribute__((always_inline)) {
-      auto sums = each<3>([&](int c) { return load(first.row + source[c] + x) * first.weight; });
-      for (int64_t i = 1; i < count; ++i) {
-        const Term term = kTerms == 2 ? last : terms[i];
-        unrolled<3>([&](int c) {
-          sums[c] = fma(load(term.row + source[c] + x), splat(term.weight), sums[c]);
+    int64_t next = 0;
+    const auto next_values = [&]() __attribute__((always_inline)) {
+      const int64_t at = std::exchange(next, next + 3 * kLanes);
+      if constexpr (kTerms > 0) {
+        const auto upper = load_three(first + at), lower = load_three(last + at);
+        return each<3>([&](int c) {
+          const F32 sum = fma(upper[c], first_gain[c], bias[c]);
+          return kTerms == 1 ? sum : fma(lower[c], last_gain[c], sum);
         });
+      }
+      Vectors<3> sums{};
+      for (const Term& term : terms) {
+        const auto row = load_three(term.row + at);
+        sums = each<3>([&](int c) { return fma(row[c], splat(term.weight), sums[c]); });
       }
       return each<3>(
           [&](int c) { return fma(kClamps ? clamped(sums[c]) : sums[c], gain[c], bias[c]); });
     };
-    int64_t x = 0;
-    for (; x + kLanes <= width; x += kLanes) {
-      const auto whole = values(x);
-      unrolled<3>([&](int c) { store(out + c * plane + x, whole[c]); });
+    int64_t rest = resize_.across.count;
+    for (; rest >= Filter::kStep; rest -= Filter::kStep) {
+      const auto left = next_values(), right = next_values();
+      unrolled<3>([&](int c) {
+        store(to[c], left[c]);
+        store(to[c] + kLanes, right[c]);
+        to[c] += Filter::kStep;
+      });
     }
-    if (x == width) return;
-    const auto rest = values(x);
-    unrolled<3>([&](int c) { store_first(out + c * plane + x, width - x, rest[c]); });
+    for (int x = 0; x < rest; x += kLanes) {
+      const auto values = next_values();
+      unrolled<3>([&](int c) { store_lanes(to[c] + x, lanes_for(rest - x), values[c]); });
+    }
   }
 
   WorkMeter& meter_;

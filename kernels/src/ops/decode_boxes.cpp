@@ -136,16 +136,37 @@ void decode_yolov8(Context& context, float* boxes, float* scores, In<float> x, I
   });
 }
 
+// It stands alone, so that the power's constants stay in registers from class to class.
+[[gnu::noinline, gnu::flatten]] void fastestdet_scores(float* to, In<float> probabilities,
+                                                       const float* weights, int count,
+                                                       int64_t classes, int64_t cells) {
+  for (int64_t label = 0; label < classes; ++label, to += cells, probabilities += cells) {
+    int64_t at = 0;
+    for (; at + kInterleave * kLanes <= count; at += kInterleave * kLanes) {
+      const Block scores = each([&](int i) {
+        const int64_t cell = at + i * kLanes;
+        return pow_two_fifths(load(probabilities + cell)) * load(weights + cell);
+      });
+      unrolled<kInterleave>([&](int i) { store(to + at + i * kLanes, scores[i]); });
+    }
+    for (; at < count; at += kLanes) {
+      const int lanes = lanes_for(count - at);
+      const F32 power = pow_two_fifths(load_lanes(probabilities + at, lanes));
+      store_lanes(to + at, lanes, power * load(weights + at));
+    }
+  }
+}
+
 void decode_fastestdet(Context& context, float* boxes, float* scores, In<float> x, Ints shape,
                        float input_height, float input_width) {
   const int64_t channels = shape[1], classes = channels - 5, height = shape[2], width = shape[3];
   const int64_t cells = height * width;
   for_each_run(context, shape[0], cells, channels, [&](int64_t image, int64_t first, int count) {
     const In<float> head = x + (image * channels * cells + first);
-    F32 log_objectness[kRun / kLanes];
+    float weights[kRun];
     for (int at = 0; at < count; at += kLanes) {
       const int lanes = lanes_for(count - at);
-      log_objectness[at / kLanes] = 0.6f * log(load_lanes(head + at, lanes));
+      store(weights + at, pow(load_lanes(head + at, lanes), 0.6f));
       const Quad raw = load_planes(head + (cells + at), cells, lanes);
       const auto [column, row] = cell_positions(first + at, width);
       store_boxes(boxes + 4 * (image * cells + first + at), lanes,
@@ -153,14 +174,8 @@ void decode_fastestdet(Context& context, float* boxes, float* scores, In<float> 
                           (row + tanh(raw[1])) * (input_height / float(height)),
                           sigmoid(raw[2]) * input_width, sigmoid(raw[3]) * input_height));
     }
-    for (int64_t label = 0; label < classes; ++label) {
-      float* to = scores + (image * classes + label) * cells + first;
-      for (int at = 0; at < count; at += kLanes) {
-        const int lanes = lanes_for(count - at);
-        const F32 probability = load_lanes(head + ((5 + label) * cells + at), lanes);
-        store_lanes(to + at, lanes, exp(0.4f * log(probability) + log_objectness[at / kLanes]));
-      }
-    }
+    fastestdet_scores(scores + image * classes * cells + first, head + 5 * cells, weights, count,
+                      classes, cells);
   });
 }
 

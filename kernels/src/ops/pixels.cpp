@@ -114,7 +114,8 @@ struct Canvas {
 void paint_row(float* row, int64_t plane, int64_t y, const Canvas& canvas, const Resize& resize,
                Resampler& resampler) {
   const bool inside = y >= canvas.top && y < canvas.top + resize.down.count;
-  for (int c = 0; c < 3; ++c) {
+  const bool is_padded = !inside || resize.across.count < canvas.size.width;
+  for (int c = 0; is_padded && c < 3; ++c) {
     const float pad = canvas.pad_value * resize.style.gain(c) + resize.style.bias(c);
     float* channel = row + c * plane;
     std::fill(channel, channel + canvas.left, pad);

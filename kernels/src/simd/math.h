@@ -54,4 +54,18 @@ inline F32 magnitude(F32 x) { return F32(I32(x) & 0x7fffffff); }
   return y == 0 ? splat(1) : exp(y * log(x));
 }
 
+// x^0.4 within 7e-7 relative, in a third of pow's instructions. A subnormal x gives less than
+// 1e-15.
+[[gnu::always_inline]] inline F32 pow_two_fifths(F32 x) {
+  using U32 = uint32_t __attribute__((vector_size(sizeof(F32))));
+  // A float's bits are nearly its logarithm, so a fifth of them gives x^-0.2 within 4%.
+  const F32 root = F32(0x4c2b1a00 - (U32(x) >> 16) * (65536 / 5));
+  const F32 square = root * root, guess = x * root * square;
+  // The result is guess (1 + e)^-0.6, with a minimax fit for |e| < 0.16. Only infinity is clamped.
+  const F32 e = min(guess * square - 1, splat(1)), e2 = e * e;
+  const auto pair = [&](float low, float high) { return fma(e, splat(high), splat(low)); };
+  const F32 upper = fma(e2, pair(0.385523379f, -0.356431073f), pair(0.479915877f, -0.415877378f));
+  return F32(I32(guess * fma(e2, upper, pair(1, -0.600000235f))) | (x < 0));
+}
+
 }  // namespace lodserve::simd

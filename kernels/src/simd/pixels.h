@@ -61,11 +61,21 @@ class LaneBytes {
       return U32(vqtbl1q_u8(uint8x16_t(words), uint8x16_t(table)));
 #endif
     }
-    return words >> (8 * kByte) & 0xff;
+    return kByte == 3 ? words >> 24 : words >> (8 * kByte) & 0xff;
   }
 
   U32 words_[2];
 };
+
+// Three vectors that lie one after another.
+[[gnu::always_inline]] inline Vectors<3> load_three(const float* from) {
+  return each<3>([&](int i) { return load(from + i * kLanes); });
+}
+
+// `to` is aligned for a vector. With memcpy, GCC would not pair the stores on NEON.
+[[gnu::always_inline]] inline void store_three(float* to, const Vectors<3>& three) {
+  unrolled<3>([&](int i) { reinterpret_cast<F32*>(to)[i] = three[i]; });
+}
 
 // Writes kLanes pixels of three channels.
 [[gnu::always_inline]] inline void store_interleaved(float* to, const Vectors<3>& channels) {

@@ -41,7 +41,7 @@ def main(patterns, build, only_calls, runtimes, checkout, listing, check, json_f
     PATTERNS choose among the kernels' rows, and leave out the served calls.
 
     For `softmax`, a stream's frame and `detect`, counts all that a server executes for one call, as
-    a Cortex-A76, and shows it by stage. The interpreter is included, and the server's timers are not.
+    a Cortex-A76, and shows it by stage. The interpreter counts, and the server's timers do not.
     """
     if only_calls and patterns:
         raise click.UsageError("PATTERNS choose among the kernels, which --calls leaves out")
