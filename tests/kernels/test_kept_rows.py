@@ -192,6 +192,17 @@ def test_filter_detections_maps_its_boxes_before_it_tests_them(clip):
         same(out[name].data, wanted[name].data)
 
 
+@on_every_isa
+def test_filter_detections_sorts_any_number_of_rows():
+    rng = np.random.default_rng(0)
+    scores = np.float32([np.inf, 3e38, 1e-45, 0, -0.0, -1e-45, -3e38, *rng.normal(size=50)])
+    for count in [*range(1, 70), *range(70, 1024, 37), 1024, 1025, 3000]:
+        x = np.zeros((1, count, 6), np.float32)
+        x[0, :, 1] = rng.choice(scores, count)
+        index = run("filter_detections", {"X": x})["Index"].data
+        same(index.ravel(), np.argsort(-x[0, :, 1], kind="stable"))
+
+
 def test_filter_detections_reads_padded_rows_in_any_order():
     x = np.zeros((2, 3, 7), np.float32)
     x[1, 1:] = [[1, 2, 3, 4, 0.5, 7, 9], [5, 6, 7, 8, 0.75, 2, 9]]

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "simd/sort.h"
 #include "work.h"
 
 namespace lodserve::detection {
@@ -17,25 +18,29 @@ constexpr int64_t kStepsPerVisit = 1024;
 
 // A score other than NaN and its position, `class * boxes + box`, packed into one integer. The
 // lesser of two candidates is the better one: by higher score, then by lower position.
+// A position has 31 bits, so the integer also has the bits of a positive, normal double.
 class Candidate {
  public:
   Candidate() = default;
   // Adding zero turns -0 into 0, with which it must tie.
   Candidate(float score, uint32_t position)
-      : key_(uint64_t{flip(std::bit_cast<uint32_t>(score + 0.0f))} << 32 | position) {}
+      : key_(uint64_t{flip(std::bit_cast<uint32_t>(score + 0.0f))} << 31 | position) {}
 
-  float score() const { return std::bit_cast<float>(flip(key_ >> 32)); }
-  uint32_t position() const { return static_cast<uint32_t>(key_); }
+  float score() const { return std::bit_cast<float>(flip(key_ >> 31)); }
+  uint32_t position() const { return key_ & INT32_MAX; }
   bool operator<(Candidate other) const { return key_ < other.key_; }
 
-  // Best first. A radix sort, since comparisons of scores are branches that cannot be predicted.
+  // Best first. Neither sort branches on a comparison of scores, which cannot be predicted.
   static void sort(std::vector<Candidate>& candidates, WorkMeter& meter) {
-    if (candidates.size() < 64) return std::sort(candidates.begin(), candidates.end());
+    if (candidates.size() <= simd::kMaxNetworkKeys) {
+      meter.count(8 * candidates.size());
+      return simd::sort_keys(candidates.data(), candidates.size());
+    }
     uint64_t varying = 0;
     for (Candidate candidate : candidates) varying |= candidate.key_ ^ candidates[0].key_;
     const bool by_position = std::ranges::is_sorted(candidates, {}, &Candidate::position);
     std::vector<Candidate> sorted(candidates.size());
-    for (int shift = by_position ? 32 : 0; shift < 64; shift += 8) {
+    for (int shift = by_position ? 31 : 0; shift < 63; shift += 8) {
       if (uint8_t(varying >> shift) == 0) continue;
       meter.count(2 * candidates.size());
       std::array<uint32_t, 256> starts{};
