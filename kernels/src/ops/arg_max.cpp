@@ -48,7 +48,8 @@ int64_t row_arg_max(In<float> x, int64_t size) {
 }
 
 // Going backwards with >=, the first maximum wins even if it is -inf, and NaN never does.
-[[gnu::flatten]] IntBlock bundle_arg_max(const Bundle& bundle, int32_t size) {
+[[gnu::flatten, gnu::always_inline]] inline IntBlock bundle_arg_max(const Bundle& bundle,
+                                                                    int32_t size) {
   Block best = splat_block(-INFINITY);
   IntBlock positions{};
   bundle.read_backwards(size, [&](const Block& values, I32 position) {
@@ -72,15 +73,21 @@ void find_maxima(Context& context, Index* out, In<float> x, int64_t outer, int64
   }
   for_each_bundle(context, x, outer, size, inner, [&](const Bundle& bundle) {
     const IntBlock positions = bundle_arg_max(bundle, size);
-    for (int i = 0; i < kInterleave; ++i) {
-      const auto [plane, column, count] = bundle.runs[i];
-      Index* to = out + plane * inner + column;
-      if (count == kLanes) {
-        for (int lane = 0; lane < kLanes; ++lane) to[lane] = positions[i][lane];
-      } else {
-        for (int lane = 0; lane < count; ++lane) to[lane] = positions[i][lane];
-      }
+    const auto place = [&](Run run) { return out + run.plane * inner + run.column; };
+    const auto store_whole = [](Index* to, I32 lanes) {
+      for (int lane = 0; lane < kLanes; ++lane) to[lane] = lanes[lane];
+    };
+    if (bundle.contiguous) {
+      Index* to = place(bundle.runs[0]);
+      return unrolled<kInterleave>([&](int i) { store_whole(to + i * kLanes, positions[i]); });
     }
+    unrolled<kInterleave>([&](int i) {
+      const Run run = bundle.runs[i];
+      Index* to = place(run);
+      if (run.count == kLanes) return store_whole(to, positions[i]);
+      const I32 lanes = positions[i];
+      for (int lane = 0; lane < run.count; ++lane) to[lane] = lanes[lane];
+    });
   });
 }
 

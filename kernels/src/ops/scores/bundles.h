@@ -29,6 +29,7 @@ struct Bundle {
   std::array<In<float>, kInterleave> starts;
   int64_t stride;
   bool whole;
+  bool contiguous;  // Whether the runs are full, and follow one another in one plane.
 
   // Each slice's value at `position`. Spare lanes hold anything.
   [[gnu::always_inline]] Block read(int64_t position) const {
@@ -47,7 +48,7 @@ struct Bundle {
       for (int64_t at = size - 1; at >= 0; --at) body(copy.read(at), positions -= 1);
     };
     // A copy stays in registers, and a constant `whole` takes its test out of the loop.
-    whole ? loop({runs, starts, stride, true}) : loop({runs, starts, stride, false});
+    whole ? loop({runs, starts, stride, true, false}) : loop({runs, starts, stride, false, false});
   }
 };
 
@@ -77,29 +78,37 @@ void for_each_bundle(Context& context, In<float> x, int64_t outer, int64_t size,
   const int64_t runs = inner == 1 ? divide_up(outer, kLanes) : outer * per_plane;
   const auto part = [&](int64_t begin, int64_t end) {
     F32 copies[kInterleave][kMaxShortRow];
-    Run next{begin * kInterleave / per_plane, begin * kInterleave % per_plane * kLanes, 0};
-    if (inner == 1) next.plane *= kLanes;
+    // The next run of an inner axis.
+    int64_t plane = begin * kInterleave / per_plane;
+    int64_t column = begin * kInterleave % per_plane * kLanes;
     for (int64_t item = begin; item < end; ++item) {
       Bundle bundle;
       bundle.stride = inner == 1 ? kLanes : inner;
       bundle.whole = true;
-      for (int i = 0; i < kInterleave; ++i) {
-        Run& run = bundle.runs[i] = next;
-        if (i > 0 && next.plane >= outer) {
-          run = bundle.runs[i - 1];
-          bundle.starts[i] = bundle.starts[i - 1];
-        } else if (inner == 1) {
-          run.count = std::min<int64_t>(kLanes, outer - run.plane);
-          transpose_rows(copies[i], x, run.plane, outer, size);
+      bundle.contiguous = column + kInterleave * kLanes <= inner;
+      if (bundle.contiguous) {
+        unrolled<kInterleave>([&](int i) {
+          bundle.runs[i] = {plane, column + i * kLanes, kLanes};
+          bundle.starts[i] = x + plane * size * inner + column + i * kLanes;
+        });
+        column += kInterleave * kLanes;
+        if (column == inner) ++plane, column = 0;
+      } else if (inner == 1) {
+        for (int i = 0; i < kInterleave; ++i) {
+          const int64_t row = std::min(item * kInterleave + i, runs - 1) * kLanes;
+          bundle.runs[i] = {row, 0, lanes_for(outer - row)};
+          transpose_rows(copies[i], x, row, outer, size);
           bundle.starts[i] = In<float>::at(copies[i]);
-          next.plane += kLanes;
-        } else {
-          run.count = std::min<int64_t>(kLanes, inner - run.column);
-          bundle.starts[i] = x + run.plane * size * inner + run.column;
+        }
+      } else {
+        for (int i = 0; i < kInterleave; ++i) {
+          bundle.runs[i] = {plane, column, lanes_for(inner - column)};
+          bundle.starts[i] = x + plane * size * inner + column;
           // A short run may read on into the next row, unless the tensor ends there.
-          bundle.whole &= (outer - run.plane - 1) * size * inner + inner - run.column >= kLanes;
-          next.column += kLanes;
-          if (next.column >= inner) next = {run.plane + 1, 0, 0};
+          bundle.whole &= (outer - plane - 1) * size * inner + inner - column >= kLanes;
+          if (item * kInterleave + i + 1 >= runs) continue;
+          column += kLanes;
+          if (column >= inner) ++plane, column = 0;
         }
       }
       body(bundle);
