@@ -11,8 +11,8 @@
 #include <limits>
 
 #include "kernel.h"
-#include "simd/block.h"
 #include "simd/half.h"
+#include "simd/narrow.h"
 
 namespace lodserve {
 namespace {
@@ -64,13 +64,14 @@ int64_t saturate_blocks(To* out, In<float> x, int64_t count) {
   const F32 least = splat(Limits::min()), most = splat(Limits::max());
   int64_t at = 0;
   for (; at + kSize <= count; at += kSize) {
-    int32_t integers[kSize];
+    std::array<I32, kInterleave> integers;
     unrolled<kInterleave>([&](int i) {
-      const F32 values = load(x + at + i * kLanes), numbers = values == values ? values : F32{};
-      const I32 clamped = __builtin_convertvector(min(max(numbers, least), most), I32);
-      std::memcpy(integers + i * kLanes, &clamped, sizeof clamped);
+      const F32 values = load(x + at + i * kLanes);
+      const F32 raised = Limits::is_signed ? max(values == values ? values : F32{}, least)
+                                           : (values > least ? values : least);
+      integers[i] = __builtin_convertvector(min(raised, most), I32);
     });
-    std::copy_n(integers, kSize, out + at);
+    store_narrowed(out + at, integers);
   }
   return at;
 }
@@ -92,12 +93,15 @@ void convert(void* __restrict out, const void* from, int64_t count) {
     simd::to_halves(static_cast<To*>(out), x, count);
   } else {
     float floats[kBlock];
-    if constexpr (std::is_same_v<From, double>) {
-      for (int64_t i = 0; i < count; ++i) floats[i] = with_sticky_bit(x[i]);
-    } else {
-      convert<float, From>(floats, from, count);
+    for (int64_t at = 0; at < count; at += kBlock) {
+      const int64_t size = std::min(kBlock, count - at);
+      if constexpr (std::is_same_v<From, double>) {
+        for (int64_t i = 0; i < size; ++i) floats[i] = with_sticky_bit(x[at + i]);
+      } else {
+        convert<float, From>(floats, (x + at).address(), size);
+      }
+      convert<Half, float>(static_cast<To*>(out) + at, floats, size);
     }
-    convert<Half, float>(out, floats, count);
   }
 }
 
@@ -156,14 +160,17 @@ void cast(Context& context, std::byte* out, In<std::byte> x, int64_t count, int6
   const Loop narrow = direct ? convert<float, uint8_t> : source.narrow[to];
   const int64_t out_size = Numeric::kSources[to].size;
   parallel_for(context, count, 1, [&](int64_t at, int64_t end) {
+    if (!widen || !narrow) {
+      return (widen ? widen : narrow)(out + at * out_size, (x + at * source.size).address(),
+                                      end - at);
+    }
     alignas(64) std::byte wide[kBlock * sizeof(int64_t)];
     for (; at < end; at += kBlock) {
       const int64_t size = std::min(kBlock, end - at);
-      const void* values = (x + at * source.size).address();
       prefetch(x + (at + kAhead) * source.size, kBlock * source.size);
       prefetch(In<std::byte>(out) + (at + kAhead) * out_size, kBlock * out_size);
-      if (widen) widen(narrow ? wide : out + at * out_size, values, size);
-      if (narrow) narrow(out + at * out_size, widen ? wide : values, size);
+      widen(wide, (x + at * source.size).address(), size);
+      narrow(out + at * out_size, wide, size);
     }
   });
 }

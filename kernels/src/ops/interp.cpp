@@ -1,4 +1,5 @@
 // Resizing. Both layouts are planes of rows of pixels: in NCHW a pixel has one channel.
+#include "image/aligned_floats.h"
 #include "kernel.h"
 #include "simd/row_gather.h"
 
@@ -92,18 +93,18 @@ struct Resize {
   int64_t pixel_bytes;
 };
 
-// Fills `bytes` bytes with make(0), make(1), ..., of which the last may be cut short.
-template <class Make>
-[[gnu::always_inline]] inline void fill(void* to, int64_t bytes, const Make& make) {
+// Fills kRows rows of `bytes` bytes with make(0), make(1), ..., of which the last may be cut short.
+template <int kRows = 1, class Make>
+[[gnu::always_inline]] inline void fill(void* to, int64_t bytes, const Make make) {
   constexpr int64_t kSize = sizeof make(0);
   std::byte* next = static_cast<std::byte*>(to);
   for (int64_t index = 0; index < bytes / kSize; ++index, next += kSize) {
     const auto value = make(index);
-    std::memcpy(next, &value, kSize);
+    for (int row = 0; row < kRows; ++row) std::memcpy(next + row * bytes, &value, kSize);
   }
   if (bytes % kSize != 0) {
     const auto value = make(bytes / kSize);
-    std::memcpy(next, &value, bytes % kSize);
+    for (int row = 0; row < kRows; ++row) std::memcpy(next + row * bytes, &value, bytes % kSize);
   }
 }
 
@@ -115,6 +116,7 @@ void mix_rows(float* out, In<float> low, In<float> high, float weight, int64_t c
   using simd::load, simd::load_first;
   const F32 weights = simd::splat(weight);
   int64_t at = 0;
+#pragma GCC unroll 4
   for (; at + kLanes <= count; at += kLanes) {
     simd::store(out + at, mix(load(low + at), load(high + at), weights));
   }
@@ -130,19 +132,32 @@ class Stretch {
   explicit Stretch(const Resize& resize)
       : x_(resize.x), channels_(resize.pixel_bytes / sizeof(float)) {
     if (channels_ >= kManyChannels) return;
-    lows_ = resize.gather([&](int64_t column) { return x_.neighbours(column).low; });
-    highs_ = resize.gather([&](int64_t column) { return x_.neighbours(column).high; });
-    weights_.resize(x_.out * channels_ + kLanes);
+    weights_.resize(divide_up(x_.out * channels_, kLanes));
+    // A vector of left neighbours, and then one of right ones. Spare lanes repeat the last pixel.
+    std::vector<int32_t> places(2 * kLanes * weights_.size());
+    const auto place = [&](uint64_t at, Axis::Pair pair, int64_t channel) {
+      int32_t* low = &places[at + at / kLanes * kLanes];
+      low[0] = pair.low * channels_ + channel;
+      low[kLanes] = pair.high * channels_ + channel;
+      weights_[at / kLanes][at % kLanes] = pair.weight;
+    };
     resize.tabulate(x_.out, [&](int64_t column) {
-      std::fill_n(&weights_[column * channels_], channels_, x_.neighbours(column).weight);
+      const Axis::Pair pair = x_.neighbours(column);
+      for (int64_t c = 0; c < channels_; ++c) place(column * channels_ + c, pair, c);
     });
+    for (size_t at = x_.out * channels_; at % kLanes != 0; ++at) {
+      place(at, x_.neighbours(x_.out - 1), 0);
+    }
+    neighbours_ = {std::move(places), x_.in * channels_};
   }
 
   void operator()(float* out, In<float> row) const {
     if (channels_ < kManyChannels) {
-      return fill(out, x_.out * channels_ * sizeof(float), [&](int64_t vector) {
-        return mix(F32(lows_(row.address(), vector)), F32(highs_(row.address(), vector)),
-                   simd::load(&weights_[vector * kLanes]));
+      return neighbours_.with_picker([&, weights = weights_.data()](const auto pick) {
+        fill(out, x_.out * channels_ * sizeof(float), [=](int64_t i) {
+          return mix(F32(pick(row.address(), 2 * i)), F32(pick(row.address(), 2 * i + 1)),
+                     weights[i]);
+        });
       });
     }
     for (int64_t column = 0; column < x_.out; ++column, out += channels_) {
@@ -156,8 +171,8 @@ class Stretch {
 
   Axis x_;
   int64_t channels_;
-  RowGather<> lows_{{}, 0}, highs_{{}, 0};
-  std::vector<float> weights_;
+  RowGather<> neighbours_{{}, 0};
+  std::vector<F32> weights_;
 };
 
 void bilinear_interp(Context& context, float* out, In<float> in, Ints sizes, float step_y,
@@ -183,10 +198,10 @@ void bilinear_interp(Context& context, float* out, In<float> in, Ints sizes, flo
   };
   const auto stretch_then_mix = [&](int64_t begin, int64_t end) {
     // The last even row and the last odd one, since a pair has at most one of each.
-    std::vector<float> kept(2 * out_row);
+    const image::AlignedFloats kept(2 * out_row);
     int64_t kept_rows[2] = {-1, -1};
     const auto stretched = [&](int64_t row) {
-      float* values = &kept[row % 2 * out_row];
+      float* values = kept.get() + row % 2 * out_row;
       if (std::exchange(kept_rows[row % 2], row) != row) stretch(values, in + row * in_row);
       return values;
     };
@@ -205,6 +220,24 @@ void bilinear_interp(Context& context, float* out, In<float> in, Ints sizes, flo
   }
 }
 
+// Writes a row of `bytes` bytes for each offset into `plane`. `stretch(to, from, twice)` writes a
+// row and perhaps the next, because a short row costs less to store twice than to copy.
+template <class StretchRow>
+[[gnu::noinline]] void repeat_rows(std::byte* to, int64_t bytes, In<std::byte> plane, Ints offsets,
+                                   StretchRow stretch) {
+  for (auto at = offsets.begin(); at != offsets.end();) {
+    const int64_t offset = *at++;
+    const auto repeats = [&] { return at != offsets.end() && *at == offset; };
+    if (!repeats()) {
+      stretch(to, plane + offset, std::false_type{});
+      to += bytes;
+      continue;
+    }
+    stretch(to, plane + offset, std::true_type{});
+    for (++at, to += 2 * bytes; repeats(); ++at, to += bytes) std::memcpy(to, to - bytes, bytes);
+  }
+}
+
 void nearest_interp(Context& context, std::byte* out, In<std::byte> in, Ints sizes, float step_y,
                     float step_x, bool round) {
   const Resize resize(context, sizes, step_y, step_x, 0);
@@ -214,36 +247,35 @@ void nearest_interp(Context& context, std::byte* out, In<std::byte> in, Ints siz
   const int64_t pixel = resize.pixel_bytes, in_row = x.in * pixel, out_row = x.out * pixel;
   const auto source = [&](int64_t column) { return x.nearest(column, rounding); };
   std::vector<int64_t> sources(y.out);
-  resize.tabulate(y.out, [&](int64_t row) { sources[row] = y.nearest(row, rounding); });
+  resize.tabulate(y.out, [&](int64_t row) { sources[row] = y.nearest(row, rounding) * in_row; });
 
   const auto each_row = [&](const auto& stretch) {
-    parallel_for(context, resize.planes * y.out, out_row / 4, [&](int64_t begin, int64_t end) {
-      int64_t previous = -1;
-      resize.walk(begin, end, sources, [&](int64_t row, int64_t first, int64_t within) {
-        const int64_t from = first + within;
-        std::byte* to = out + row * out_row;
-        if (std::exchange(previous, from) == from) {
-          std::memcpy(to, to - out_row, out_row);
-        } else {
-          stretch(to, in + from * in_row);
-        }
-      });
+    parallel_for(context, resize.planes * y.out, out_row / 4, [&](int64_t row, int64_t end) {
+      for (int64_t plane = row / y.out, first = row % y.out; row < end; ++plane, first = 0) {
+        const int64_t count = std::min(y.out - first, end - row);
+        repeat_rows(out + row * out_row, out_row, in + plane * y.in * in_row,
+                    Ints(sources).subspan(first, count), stretch);
+        row += count;
+      }
     });
   };
   const auto by_vectors = [&](const auto& gather) {
-    each_row([&](std::byte* to, In<std::byte> row) {
-      fill(to, out_row, [&](int64_t vector) { return gather(row.address(), vector); });
+    gather.with_picker([&](const auto pick) {
+      each_row([=](std::byte* to, In<std::byte> row, auto twice) {
+        fill<1 + twice>(to, out_row, [=](int64_t vector) { return pick(row.address(), vector); });
+      });
     });
   };
   // A constant `size` turns each copy into a move or two.
   const auto by_pixels = [&](auto size) {
     std::vector<int32_t> offsets(x.out);
     resize.tabulate(x.out, [&](int64_t column) { offsets[column] = source(column) * size; });
-    each_row([&](std::byte* to, In<std::byte> row) {
+    each_row([&](std::byte* to, In<std::byte> row, bool twice) {
       for (const int32_t offset : offsets) {
         std::memcpy(to, (row + offset).address(), size);
         to += size;
       }
+      if (twice) std::memcpy(to, to - out_row, out_row);
     });
   };
 

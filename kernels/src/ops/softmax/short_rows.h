@@ -18,6 +18,9 @@ constexpr int kMaxShortRow = 16;
 template <int kSize>
 constexpr int kSetsOfPass = std::max(1, kInterleave / kSize);
 
+// AVX2's 16 registers cannot hold a pass, so there each stage runs on a batch of passes in turn.
+constexpr int kPassesOfBatch = kLanes == 8 ? 8 : 1;
+
 // Whole passes over `count` values, or more. Like Columns, it touches up to kLanes beyond them.
 // Despite `flatten`, GCC leaves the larger lambdas as calls unless it is told otherwise.
 template <class Form, int kSize>
@@ -25,24 +28,39 @@ template <class Form, int kSize>
   constexpr int kSets = kSetsOfPass<kSize>, kSetValues = kLanes * kSize;
   constexpr int kStride = kSets * kSetValues;
 
-  for (const float* end = out + count; out < end; out += kStride, x += kStride) {
-    prefetch<kStride>(x + kPrefetchDistance);
-    prefetch<kStride>(In<float>(out) + kPrefetchDistance);
-    Vectors<kSets * kSize> values;
-    unrolled<kSets>([&](int set) __attribute__((always_inline)) {
-      const auto columns = Columns<kSize>::load(x + set * kSetValues);
-      const F32 top = combine(columns, kMax);
-      unrolled<kSize>([&](int i) { values[set * kSize + i] = columns[i] - top; });
-    });
-    const auto all_powers = exp_nonpositive(values);
-    unrolled<kSets>([&](int set) __attribute__((always_inline)) {
-      const auto powers = each<kSize>([&](int i) { return all_powers[set * kSize + i]; });
-      const F32 scale = Form::scale(combine(powers, kAdd));
-      Columns<kSize>::store(out + set * kSetValues, each<kSize>([&](int i) {
-                              return Form::normalized(
-                                  Form::term(values[set * kSize + i], powers[i]), scale);
-                            }));
-    });
+  for (; count > 0; count -= kPassesOfBatch * kStride) {
+    const int passes = std::clamp<int64_t>((count + kStride - 1) / kStride, 1, kPassesOfBatch);
+    Vectors<kSets * kSize> values[kPassesOfBatch];
+    Vectors<kSets> scales[kPassesOfBatch];
+#pragma GCC unroll 1
+    for (int pass = 0; pass < passes; ++pass, x += kStride) {
+      unrolled<kSets>([&](int set) __attribute__((always_inline)) {
+        const auto columns = Columns<kSize>::load(x + set * kSetValues);
+        const F32 top = combine(columns, kMax);
+        unrolled<kSize>([&](int i) { values[pass][set * kSize + i] = columns[i] - top; });
+      });
+    }
+#pragma GCC unroll 1
+    for (int pass = 0; pass < passes; ++pass) {
+      prefetch<kStride>(x + pass * kStride + kPrefetchDistance);
+      prefetch<kStride>(In<float>(out) + pass * kStride + kPrefetchDistance);
+      auto& terms = values[pass];
+      const auto all_powers = exp_nonpositive(terms);
+      unrolled<kSets * kSize>([&](int i) { terms[i] = Form::term(terms[i], all_powers[i]); });
+      unrolled<kSets>([&](int set) __attribute__((always_inline)) {
+        const auto powers = each<kSize>([&](int i) { return all_powers[set * kSize + i]; });
+        scales[pass][set] = Form::scale(combine(powers, kAdd));
+      });
+    }
+#pragma GCC unroll 1
+    for (int pass = 0; pass < passes; ++pass, out += kStride) {
+      unrolled<kSets>([&](int set) __attribute__((always_inline)) {
+        Columns<kSize>::store(out + set * kSetValues, each<kSize>([&](int i) {
+                                return Form::normalized(values[pass][set * kSize + i],
+                                                        scales[pass][set]);
+                              }));
+      });
+    }
   }
 }
 
