@@ -50,7 +50,7 @@ def strip_jpeg(data: bytes) -> Stripped:
         if marker == _JPEG_START_OF_SCAN:
             scanned = int.from_bytes(data[start + 4 : start + 5])
             return Stripped(
-                b"".join([kept, view[start:]]),
+                data if len(kept) == start else b"".join([kept, view[start:]]),
                 _orientation_in(info),
                 scanned < components,
                 bytes(outline) + _JPEG_EMPTY_SCAN,

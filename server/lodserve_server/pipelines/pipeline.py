@@ -137,12 +137,13 @@ class Pipeline:
                 observe(name, outputs)
             for slot in outputs:
                 values[key := f"{name}.{slot}"] = outputs[slot]
-                sizes[key] = _bytes_of(outputs[slot])
+                size = sizes[key] = _bytes_of(outputs[slot])
+                held += size
             del inputs, outputs
             for key in self._dead_after[name]:
                 values.pop(key, None)
-                sizes.pop(key, None)
-            run.memory.resize(held + sum(sizes.values()), f"step {name}: keeping its outputs")
+                held -= sizes.pop(key, 0)
+            run.memory.resize(held, f"step {name}: keeping its outputs")
 
     def _results(self, values: Mapping[str, Any]) -> dict[str, Tensor]:
         slots = self.signature.outputs
