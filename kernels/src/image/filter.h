@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "kernel.h"
-#include "simd/vector.h"
+#include "simd/math.h"
+#include "simd/reduce.h"
 
 namespace lodserve::image {
 
@@ -28,11 +29,11 @@ class Filter {
       : count(axis.count), padded(divide_up(count, kStep) * kStep), starts(padded) {
     const double spread = sampling == Sampling::kBilinear ? 1 : std::max(1.0, axis.step);
     if (sampling == Sampling::kBicubic) {
-      fill(axis, size, pitch, spread, 2, [](double x) {
-        return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : ((2.5 - 0.5 * x) * x - 4) * x + 2;
+      fill(axis, size, pitch, spread, 2, [](simd::F32 x) {
+        return x < 1 ? (1.5f * x - 2.5f) * x * x + 1 : (1 - 0.5f * x) * (x - 2) * (x - 1);
       });
     } else {
-      fill(axis, size, pitch, spread, 1, [](double x) { return 1 - x; });
+      fill(axis, size, pitch, spread, 1, [](simd::F32 x) { return 1 - x; });
     }
   }
 
@@ -47,21 +48,32 @@ class Filter {
   // is also OpenCV's, which repeats the edge.
   template <class Curve>
   void fill(const Axis& axis, int64_t size, int64_t pitch, double spread, int radius, Curve curve) {
-    const double reach = radius * spread, narrow = 1 / spread;
+    using namespace simd;
+    const double reach = radius * spread;
+    const float narrow = 1 / spread;
     taps = divide_up(std::min(size, static_cast<int64_t>(std::ceil(2 * reach))), 2) * 2;
     weights.resize(taps * padded);
-    for (int64_t i = 0; i < count; ++i) {
-      const double centre = (axis.first + i + 0.5) * axis.step;
-      const int64_t begin = std::max<int64_t>(0, centre - reach + 0.5);
-      const int64_t used = std::min(taps, std::min<int64_t>(size, centre + reach + 0.5) - begin);
-      const auto weight = [&](int64_t tap) {
-        return curve(std::abs(begin + tap + 0.5 - centre) * narrow);
-      };
-      double sum = 0;
-      for (int64_t tap = 0; tap < used; ++tap) sum += weight(tap);
-      const double share = 1 / sum;
-      for (int64_t tap = 0; tap < used; ++tap) weights[tap * padded + i] = weight(tap) * share;
-      starts[i] = begin * pitch;
+    for (int64_t first = 0; first < count; first += kLanes) {
+      // A position needs a double, but a float holds a tap's distance from it.
+      F32 distance{};
+      I32 used{};
+      for (int lane = 0; lane < lanes_for(count - first); ++lane) {
+        const double centre = (axis.first + first + lane + 0.5) * axis.step;
+        const int64_t begin = std::max<int64_t>(0, centre - reach + 0.5);
+        used[lane] = std::min<int64_t>(size, centre + reach + 0.5) - begin;
+        distance[lane] = begin + 0.5 - centre;
+        starts[first + lane] = begin * pitch;
+      }
+      float* const column = weights.data() + first;
+      LongSum sum;
+      for (int32_t tap = 0; tap < taps; ++tap) {
+        const F32 weight = tap < used ? curve(magnitude(distance + float(tap)) * narrow) : F32{};
+        store(column + tap * padded, weight);
+        sum.add(weight);
+      }
+      const F32 total = used > 0 ? sum.total() : splat(1);
+      for (int64_t at = 0; at < taps * padded; at += padded)
+        store(column + at, load(column + at) / total);
     }
   }
 };

@@ -240,11 +240,12 @@ class Resampler {
     const auto last_gain = each<3>([&](int c) { return gain[c] * terms_.back().weight; });
     const std::span<const Term> terms = terms_;
 
-    int64_t next = 0;
+    int64_t at = 0;
     const auto next_values = [&]() __attribute__((always_inline)) {
-      const int64_t at = std::exchange(next, next + 3 * kLanes);
       if constexpr (kTerms > 0) {
-        const auto upper = load_three(first + at), lower = load_three(last + at);
+        const auto upper = load_three(first), lower = load_three(last);
+        first += 3 * kLanes;
+        last += 3 * kLanes;
         return each<3>([&](int c) {
           const F32 sum = fma(upper[c], first_gain[c], bias[c]);
           return kTerms == 1 ? sum : fma(lower[c], last_gain[c], sum);
@@ -255,6 +256,7 @@ class Resampler {
         const auto row = load_three(term.row + at);
         sums = each<3>([&](int c) { return fma(row[c], splat(term.weight), sums[c]); });
       }
+      at += 3 * kLanes;
       return each<3>(
           [&](int c) { return fma(kClamps ? clamped(sums[c]) : sums[c], gain[c], bias[c]); });
     };

@@ -161,8 +161,13 @@ void cast(Context& context, std::byte* out, In<std::byte> x, int64_t count, int6
   const int64_t out_size = Numeric::kSources[to].size;
   parallel_for(context, count, 1, [&](int64_t at, int64_t end) {
     if (!widen || !narrow) {
-      return (widen ? widen : narrow)(out + at * out_size, (x + at * source.size).address(),
-                                      end - at);
+      // A store that crosses a cache line costs as much as two, so the loop starts on one.
+      const int64_t head = -reinterpret_cast<uintptr_t>(out + at * out_size) % 64 / out_size;
+      for (const int64_t stop : {std::min(at + head, end), end}) {
+        (widen ? widen : narrow)(out + at * out_size, (x + at * source.size).address(), stop - at);
+        at = stop;
+      }
+      return;
     }
     alignas(64) std::byte wide[kBlock * sizeof(int64_t)];
     for (; at < end; at += kBlock) {

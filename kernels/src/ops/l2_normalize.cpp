@@ -8,6 +8,8 @@ namespace {
 
 using namespace scores;
 
+constexpr int64_t kMaxUncancelled = 1 << 16;
+
 // 1 / max(norm, epsilon), or 0 where float32 cannot be trusted: squares may have overflowed,
 // underflowed or been NaN.
 F32 scales_of(F32 squares, float epsilon) {
@@ -47,6 +49,14 @@ void scale_row(float* out, In<float> x, int64_t size, float scale, double epsilo
   store(out + size - kLanes, load(x + (size - kLanes)) * scale);
 }
 
+void scale_block(float* out, In<float> x, int64_t size, int64_t stride, Block scales) {
+  for (int64_t at = 0; at < size * stride; at += stride) {
+    prefetch<kInterleave * kLanes, kL2>(In<float>(out) + at + 128);
+    const Block scaled = each([&](int i) { return load(x + at + i * kLanes) * scales[i]; });
+    unrolled<kInterleave>([&](int i) { store(out + at + i * kLanes, scaled[i]); });
+  }
+}
+
 void long_row(float* out, In<float> x, int64_t size, double epsilon) {
   constexpr int kBlockSize = kInterleave * kLanes;
   const auto read = [&](int64_t block) {
@@ -75,12 +85,19 @@ void l2_normalize(Context& context, float* out, In<float> x, int64_t outer, int6
   for_each_bundle(context, x, outer, size, inner, [&](const Bundle& bundle) {
     const Block squares =
         sum_squares(size, [&](int64_t position) { return bundle.read(position); });
+    const Block all_scales = each([&](int i) { return scales_of(squares[i], epsilon); });
+    // One walk down the rows writes whole cache lines, where a walk for each run would share them.
+    const bool is_one_walk = bundle.contiguous && size <= kMaxUncancelled;
+    if (is_one_walk) {
+      const int64_t start = bundle.runs[0].plane * size * inner + bundle.runs[0].column;
+      scale_block(out + start, x + start, size, inner, all_scales);
+    }
     for (int i = 0; i < kInterleave; ++i) {
       const auto [plane, column, count] = bundle.runs[i];
       // A bundle is filled up with copies of its last run.
       if (i > 0 && plane == bundle.runs[i - 1].plane && column == bundle.runs[i - 1].column) break;
-      if (size > 1 << 16) context.stop_if_cancelled();
-      const F32 scales = scales_of(squares[i], epsilon);
+      if (size > kMaxUncancelled) context.stop_if_cancelled();
+      const F32 scales = all_scales[i];
       const int64_t start = plane * size * inner + column;
       if (inner == 1) {
         for (int64_t lane = 0, at = start; lane < count; ++lane, at += size) {
@@ -88,7 +105,7 @@ void l2_normalize(Context& context, float* out, In<float> x, int64_t outer, int6
         }
         continue;
       }
-      for (int64_t at = start; at < start + size * inner; at += inner) {
+      for (int64_t at = start; !is_one_walk && at < start + size * inner; at += inner) {
         prefetch<kLanes, kL2>(In<float>(out) + at + 128);
         count == kLanes ? store(out + at, load(x + at) * scales)
                         : store_first(out + at, count, load_first(x + at, count, 0) * scales);

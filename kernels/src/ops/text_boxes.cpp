@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernel.h"
-#include "simd/vector.h"
+#include "simd/scan.h"
 #include "work.h"
 
 namespace lodserve {
@@ -30,8 +30,10 @@ void mark_row(std::vector<uint64_t>& words, In<float> row, int64_t width, float 
   int64_t x = 0;
   for (; x + 64 <= width; x += 64) {
     uint64_t word = 0;
-    for (int at = 0; at < 64; at += kLanes) {
-      word |= uint64_t{bits(load(row + x + at) > threshold)} << at;
+    for (int at = 0; at < 64; at += kInterleave * kLanes) {
+      scan::Masks above;
+      unrolled<kInterleave>([&](int i) { above[i] = load(row + x + at + i * kLanes) > threshold; });
+      word |= scan::all_bits(above) << at;
     }
     words[x / 64] = word;
   }
