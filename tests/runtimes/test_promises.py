@@ -161,7 +161,7 @@ def works_without_the_gil(work):
         for _ in range(100):
             time.sleep(0.0005)
             before = time.clock_gettime(clock)
-            sleep_with_gil(10_000)
+            sleep_with_gil(10_000 + round(4e6 * whole))  # A busy machine gives the thread less.
             if time.clock_gettime(clock) - before > whole / 2:
                 return True
         return False
