@@ -35,9 +35,10 @@ class Rig:
         target = self.catalog.find(name)
         plan = target.plan(as_tensors(inputs), attrs)
         task = target.task_type(plan.work, (), context or CallContext(), self._stats.of(name))
-        self.scheduler.submit(task)
+        done = asyncio.Event()
+        self.scheduler.submit(task, done.set)
         try:
-            await task.done
+            await done.wait()
         except asyncio.CancelledError:
             self.scheduler.cancel(task)
             raise

@@ -56,7 +56,7 @@ class _Batch(Job):
             return
         for task in tasks:
             try:
-                if not task.done.cancelled():
+                if task.on_done:
                     task.work.outputs = self._run(task.next_run(self._memory))
             except Exception as error:
                 task.error = error
@@ -132,7 +132,11 @@ class StatefulTask(PipelineTask):
         self._ticket = ticket
         self._turn = turn
         self._run: Run | None = None
-        self.done.add_done_callback(lambda _: turn.close())
+
+    def end(self, *, is_cancelled: bool = False) -> None:
+        if self.on_done:
+            self._turn.close()
+        super().end(is_cancelled=is_cancelled)
 
     def may_start(self, workers: int) -> bool:
         return self._turn.is_among_first(1 if self.is_paused else _FRAMES_AHEAD * workers)
@@ -144,7 +148,7 @@ class StatefulTask(PipelineTask):
 
     def end_job(self) -> None:
         run = self._run
-        self.is_paused = bool(run and run.paused is not None and not self.done.done())
+        self.is_paused = bool(run and run.paused is not None and self.on_done)
         if run and self.is_paused and not self.error:
             # As working memory, these bytes could keep the earlier frame from ever running.
             self._ticket.add(self.work.pipeline.paused_bytes(run))

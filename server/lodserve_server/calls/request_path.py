@@ -95,10 +95,11 @@ class RequestPath:
                 self._report(call, unknown, Progress(), error=why)
                 raise
             received = await self._parse(conversion, message, ticket) if conversion else None
-            request = self.start(exchange_for(message, link.peer), ticket)
+            done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            request = self.start(exchange_for(message, link.peer), ticket, partial(resolve, done))
             request.started = received or request.started
             try:
-                await request.task.done
+                await done
             except asyncio.CancelledError:
                 self.abandon(request, abandonment(call))
                 raise
@@ -106,8 +107,8 @@ class RequestPath:
                 return ticket.reply_with(await self._render(conversion, request, ticket))
             return ticket.reply_with(self.finish(request))
 
-    def start(self, exchange: Exchange, ticket: Ticket) -> Request:
-        """Admits, decodes and checks a request, and gives its work to the scheduler."""
+    def start(self, exchange: Exchange, ticket: Ticket, on_done: Callable[[], object]) -> Request:
+        """Admits, decodes and checks a request, and gives it and `on_done` to the scheduler."""
         started, call, stats = perf_counter(), ticket.call, self._stats.unknown
         self._stats.received_bytes += len(exchange.message)
         turn = None
@@ -132,7 +133,7 @@ class RequestPath:
                 task: Task = StatefulTask(cast(PipelineCall, work), ticket, stats, turn)
             else:
                 task = target.task_type(work, args, call, stats)
-            self._scheduler.submit(task)
+            self._scheduler.submit(task, on_done)
         except Exception as cause:
             if turn:
                 turn.refuse()
@@ -275,6 +276,12 @@ class RequestPath:
             record = CallRecord(call, stats.name, now, progress.stages(call, now), timings, error)
             for observe in self.observers:
                 observe(record)
+
+
+def resolve(waiter: asyncio.Future[None]) -> None:
+    """Wakes the task that awaits `waiter`, unless it has been woken or cancelled already."""
+    if not waiter.done():
+        waiter.set_result(None)
 
 
 def abandonment(call: CallContext) -> errors.LodserveError:

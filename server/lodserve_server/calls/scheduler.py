@@ -6,7 +6,7 @@ still change, a waiting frame can still be dropped, and a batch can still grow.
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -71,14 +71,18 @@ class Scheduler:
             wait += max(end - perf_counter(), 0)
         return wait
 
-    def submit(self, task: Task) -> None:
-        """The task's `done` is resolved once it has run or failed, unless it is cancelled."""
+    def submit(self, task: Task, on_done: Callable[[], object]) -> None:
+        """Calls `on_done` once the task has run or failed, unless it is cancelled.
+
+        That can happen inside another task's `submit`, so `on_done` must not use the scheduler.
+        """
+        if len(self._running) >= self._pool.size:
+            self._pool.collect()  # Short jobs often end before the event loop hears of it.
+        task.on_done = on_done
         call, target, rule = task.call, task.stats.name, task.batch_rule
         load = self._loads[target]
         load.tasks += 1
         task.submitted = perf_counter()
-        if len(self._running) >= self._pool.size:
-            self._pool.collect()  # Short jobs often end before the event loop hears of it.
         # With a free worker and nobody waiting, there are no turns to take.
         if not self._queue.waiting and (
             len(self._running) < self._pool.size
@@ -103,7 +107,7 @@ class Scheduler:
 
     def cancel(self, task: Task) -> None:
         """A job stops once all its tasks are cancelled. A Python step runs on, on its worker."""
-        task.done.cancel()
+        task.end(is_cancelled=True)
         task.error = None
         if task in self._queue.waiting:
             self._queue.remove(task)
@@ -239,7 +243,7 @@ class Scheduler:
             load.tasks -= len(tasks)
             _fail(tasks, error)
             for task in tasks:
-                task.done.set_result(None)
+                asyncio.get_running_loop().call_soon(task.end)
             return
         for task in tasks:
             task.job = job
@@ -260,8 +264,9 @@ class Scheduler:
             job.finish()
         except Exception as error:
             _fail(job.tasks, error)
+        done = []
         for task in job.tasks:
-            if not task.job or task.done.done():
+            if not task.job:
                 task.error = None  # Nobody will take the error of a cancelled task.
             elif task.error and isinstance(task.error, MemoryTakenError):
                 self._wait_for_memory(task, task.error.size)
@@ -272,7 +277,7 @@ class Scheduler:
                 call, earlier = task.call, task.call.compute_seconds
                 call.queue_seconds = job.started - task.submitted + native.queue_seconds - earlier
                 call.compute_seconds += native.compute_seconds
-                task.done.set_result(None)
+                done.append(task)
                 if not task.error:
                     load.seconds += (seconds + earlier * workers - load.seconds) * _NEWEST_WEIGHT
             task.job = None
@@ -280,6 +285,8 @@ class Scheduler:
             self.dispatch()
         elif settlements:
             self._queue.forgive()
+        for task in done:  # Replies are encoded only once the worker has its next job.
+            task.end()
 
 
 def _fail(tasks: Sequence[Task], error: Exception) -> None:

@@ -15,7 +15,7 @@ from lodserve_proto.constants import (
     STREAM_WINDOW_LATEST_FRAMES,
 )
 from lodserve_server.calls.exchange import Exchange
-from lodserve_server.calls.request_path import Request, RequestPath, abandonment
+from lodserve_server.calls.request_path import Request, RequestPath, abandonment, resolve
 from lodserve_server.context import CallContext
 from lodserve_server.overload.gate import Gate, StreamTicket, Ticket
 from lodserve_server.overload.link import Link
@@ -90,12 +90,14 @@ class _Stream:
         self._unstarted: deque[_PendingReply] = deque()
         self._started = 0
         self._window_bytes = 0
-        self._has_news = asyncio.Event()
-        self._has_room = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        # The writer waits for news and the reader for room. Each makes a new future to wait again.
+        self._news: asyncio.Future[None] = self._loop.create_future()
+        self._room: asyncio.Future[None] = self._loop.create_future()
 
     async def serve(self, stopping: asyncio.Event) -> None:
         reader = asyncio.create_task(self._read())
-        reader.add_done_callback(lambda _: self._has_news.set())
+        reader.add_done_callback(lambda _: resolve(self._news))
         stop = asyncio.create_task(stopping.wait())
         stop.add_done_callback(lambda _: self._stop_reading(reader))
         try:
@@ -111,7 +113,7 @@ class _Stream:
 
     def _stop_reading(self, reader: asyncio.Task[None]) -> None:
         reader.cancel()  # The reader may stay in its read until the call ends.
-        self._has_news.set()
+        resolve(self._news)
 
     async def _read(self) -> None:
         peer = self._ticket.link.peer
@@ -119,8 +121,8 @@ class _Stream:
             window = self._accept(self._framing.frame(message, peer))
             del message  # An idle stream would keep it.
             while self._is_full(window):
-                self._has_room.clear()
-                await self._has_room.wait()
+                self._room = self._loop.create_future()
+                await self._room
         # gRPC also ends the reads of a cancelled stream, and may cancel the handler only later.
         # One more read returns after that news, so the stream does not end as OK.
         await self._ticket.receive()
@@ -137,22 +139,20 @@ class _Stream:
             if self._receipts:
                 await self._ticket.send(self._receipts.popleft())
             elif pending and pending[0].reply is not None:
-                await self._send(pending[0].reply, pending.popleft().ticket)
+                size = len(pending[0].reply)
+                await self._ticket.send(pending[0].reply, pending.popleft().ticket)
+                self._window_bytes -= size
             else:
-                self._has_news.clear()
-                await self._has_news.wait()
+                self._news = self._loop.create_future()
+                await self._news
                 continue
-            self._has_room.set()
-
-    async def _send(self, reply: bytes, ticket: Ticket) -> None:
-        await self._ticket.send(reply, ticket)
-        self._window_bytes -= len(reply)
+            resolve(self._room)
 
     def _accept(self, frame: Frame[Any]) -> int:
         """Returns how many replies the stream may now owe."""
         if frame.receipt is not None:
             self._receipts.append(frame.receipt)
-            self._has_news.set()
+            resolve(self._news)
         if frame.skipped:
             self._path.count_dropped(frame.exchange, frame.skipped)
         size = len(frame.exchange.message)
@@ -183,24 +183,24 @@ class _Stream:
         while self._unstarted and self._gate.has_room_for_frame(self._started):
             pending = self._unstarted.popleft()
             assert pending.frame
+            on_done = partial(self._finish, pending)
             try:
-                pending.request = self._path.start(pending.frame.exchange, pending.ticket)
+                pending.request = self._path.start(pending.frame.exchange, pending.ticket, on_done)
             except errors.LodserveError as error:
                 self._fail(pending, error)
                 continue
             self._started += 1
-            pending.request.task.done.add_done_callback(partial(self._finish, pending))
             if (left := pending.ticket.call.time_left()) is not None:
-                pending.timer = asyncio.get_running_loop().call_later(left, self._expire, pending)
+                pending.timer = self._loop.call_later(left, self._expire, pending)
 
-    def _finish(self, pending: _PendingReply, _: object) -> None:
-        if pending.request is None:
-            return  # The frame was dropped, expired or abandoned.
+    def _finish(self, pending: _PendingReply) -> None:
+        assert pending.request
         try:
             self._answer(pending, self._path.finish(pending.request))
         except errors.LodserveError as error:
             self._fail(pending, error)
-        self._start_frames()
+        if self._unstarted:
+            self._loop.call_soon(self._start_frames)
 
     def _expire(self, pending: _PendingReply) -> None:
         assert pending.request
@@ -225,7 +225,7 @@ class _Stream:
         pending.reply = reply
         pending.ticket.hold(len(reply))
         self._window_bytes += len(reply) - pending.size
-        self._has_news.set()
+        resolve(self._news)
 
     def _abandon_frames(self) -> None:
         self._unstarted.clear()

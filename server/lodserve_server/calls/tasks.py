@@ -1,6 +1,5 @@
 """What the scheduler deals in: a task is one call's work, and a job is what one worker runs."""
 
-import asyncio
 import enum
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -67,6 +66,8 @@ class Task:
     error: Exception | None = None
     job: Job | None = None  # Set while it runs and is not cancelled.
     is_paused = False  # Its job has ended before its work, which another job will resume.
+    # The scheduler calls this once the task has run or failed. Ending or cancelling it clears this.
+    on_done: Callable[[], object] | None = None
 
     def __init__(
         self, work: Any, args: tuple[object, ...], call: CallContext, stats: TargetStats
@@ -76,11 +77,15 @@ class Task:
         self.call = call
         self.stats = stats
         self.submitted = 0.0
-        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def may_start(self, workers: int) -> bool:
         """Whether it need not wait for other tasks. One that can use any core is never asked."""
         return True
+
+    def end(self, *, is_cancelled: bool = False) -> None:
+        on_done, self.on_done = self.on_done, None
+        if on_done and not is_cancelled:
+            on_done()
 
     def take_error(self) -> Exception:
         """The error's traceback will lead back to this task, so the task must not keep it."""
