@@ -8,7 +8,7 @@ _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _FILLER_FIELD = 15
 
 # Below this size, copying is faster than walking the fields in Python.
-SMALLEST_DETACHED = 64 * 1024
+SMALLEST_DETACHED = 128 * 1024
 _MOST_FIELDS = 256
 
 

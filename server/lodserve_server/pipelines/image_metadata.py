@@ -42,7 +42,8 @@ class Stripped(NamedTuple):
 
 
 def strip_jpeg(data: bytes) -> Stripped:
-    view, info = memoryview(data), dict[str, Any]()
+    view = memoryview(data)
+    info: dict[str, Any] = {}
     kept, outline = bytearray(data[:2]), bytearray(data[:2])
     end, components = 2, 0
     while found := _JPEG_MARKER.search(data, end):
