@@ -51,7 +51,8 @@ struct CountingJob final : Job {
       if (index % 4 == 0) std::this_thread::yield();  // Lets helpers in, even on one core.
     };
     CountingJob* self = this;
-    context.run_parts(std::ssize(visits), part, &self);
+    if (visits.size() % 2) return context.run_parts(std::ssize(visits), part, &self);
+    Pool::run_long_parts(std::ssize(visits), part, &self);
   }
 
   const char* checked_outcome() const {

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+import textwrap
 import threading
 from contextlib import closing
 
@@ -26,6 +27,12 @@ from support.pipelines import RESOURCES, onnx_model, scaling_model, write_pipeli
 CPU = min(os.sched_getaffinity(0))
 PATIENCE = 60
 RANDOM = np.random.default_rng(0)
+TWO_CORES = dataclasses.replace(RESOURCES, fast_cpus=(CPU, CPU))
+ROWS = """
+    inputs.X = { type = "float32", shape = [-1, 2] }
+    steps.model = { model = "model.onnx", input = "X" }
+    outputs.Out = "model"
+"""
 
 
 def on_two_workers(function):
@@ -95,7 +102,7 @@ def answers_in_both_modes(folder, inputs, monkeypatch):
     text = file.read_text()
     for mode in ("throughput", "latency"):
         file.write_text(f'threads = "{mode}"\n{text}')
-        pipeline = load_pipeline(folder, dataclasses.replace(RESOURCES, fast_cpus=(CPU, CPU)))
+        pipeline = load_pipeline(folder, TWO_CORES)
         dry_run(pipeline)
         run = Run(pipeline.signature.check(as_tensors(inputs), {}), [CallContext()])
         answers.append(on_two_workers(lambda: pipeline.run(run)))  # noqa: B023
@@ -113,18 +120,43 @@ def test_photos(tmp_path, workloads, monkeypatch):
     assert parts == 3
 
 
-@pytest.mark.parametrize(("rows", "expected_parts"), [(1, 0), (7, 2)])
+@pytest.mark.parametrize(("rows", "expected_parts"), [(1, 0), (3, 0), (7, 2)])
 def test_rows(tmp_path, monkeypatch, rows, expected_parts):
-    text = """
-        inputs.X = { type = "float32", shape = [-1, 2] }
-        steps.model = { model = "model.onnx", input = "X" }
-        outputs.Out = "model"
-    """
-    folder = write_pipeline(tmp_path, text, model_onnx=scaling_model(3))
+    folder = write_pipeline(tmp_path, ROWS, model_onnx=scaling_model(3))
     x = RANDOM.normal(size=(rows, 2)).astype(np.float32)
     answer, parts = answers_in_both_modes(folder, {"X": x}, monkeypatch)
     np.testing.assert_array_equal(answer["Out"].data, 3 * x)
     assert parts == expected_parts
+
+
+def test_rows_that_share_a_quantised_range_stay_in_one_run(tmp_path, monkeypatch):
+    nodes = [
+        ("ReduceMax", ["x"], "top", {}),
+        ("Div", ["top", "levels"], "step", {}),
+        ("Div", ["x", "step"], "steps", {}),
+        ("Round", ["steps"], "whole", {}),
+        ("Mul", ["whole", "step"], "y", {}),
+    ]
+    port = ("float32", ["N", 2])
+    model = onnx_model(nodes, {"x": port}, {"y": port}, levels=np.float32(255))
+    folder = write_pipeline(tmp_path, ROWS, model_onnx=model)
+    x = RANDOM.random((8, 2), np.float32)
+    assert answers_in_both_modes(folder, {"X": x}, monkeypatch)[1] == 0
+
+
+def test_a_plug_in_is_loaded_once(tmp_path, monkeypatch):
+    opened = []
+
+    class Device(OnnxModel):
+        def __init__(self, path, options):
+            opened.append(options.threads)
+            super().__init__(path, options)
+
+    monkeypatch.setattr("lodserve_server.runtimes.opening.runtime_named", lambda name: Device)
+    text = 'threads = "latency"' + textwrap.dedent(ROWS).replace('"X" }', '"X", runtime = "npu" }')
+    folder = write_pipeline(tmp_path, text, model_onnx=scaling_model(3))
+    load_pipeline(folder, TWO_CORES)
+    assert opened == [2]
 
 
 @pytest.mark.parametrize("last", ["model", "decode"])

@@ -34,6 +34,8 @@ class Feeder(ABC):
     limits: Limits
     # By index, the outputs that give a sequence for each item, and the axis that it runs along.
     sequence_axes: dict[int, int] = field(default_factory=dict, kw_only=True)
+    # If so, an item's answer depends on its batch, which is then not cut for speed.
+    mixes_items: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def run(self, tensors: dict[str, Tensor], run: Run) -> list[Tensor]: ...
@@ -128,8 +130,9 @@ class RowFeeder(Feeder):
         batched = self.batched(arrays, count)
         elements = sum(math.prod(arrays[name].shape[1:]) for name in batched)
         step = 1 if self.sequence_axes else self._items_per_run(elements, run)
-        if run.has_all_cores and count >= self.model.cores and not self.fixed_batch:
-            step = min(step, math.ceil(count / self.model.cores))
+        if run.has_all_cores and count > 1 and not (self.fixed_batch or self.mixes_items):
+            even = min(step, math.ceil(count / self.model.cores))
+            step = even if self.model.spreads(_cut(count, even)) else step
         may_split = self.untested.isdisjoint(batched)
         if (
             count
@@ -138,8 +141,7 @@ class RowFeeder(Feeder):
         ):
             return _with_lod(self.infer(arrays, run, count), first)
 
-        # An empty batch still runs one row, since only the model knows its outputs' shapes.
-        counts = [min(step, count - start) for start in range(0, max(count, 1), step)]
+        counts = _cut(count, step)
         sizes: dict[int, int] = {}
 
         def run_chunk(index: int, own: Run) -> list[Array]:
@@ -176,6 +178,11 @@ class RowFeeder(Feeder):
             return first_rows(name, result, items, rows)
         own = result[0] if axis else _one_copy(name, result, rows)
         return own if items else own[:0]
+
+
+def _cut(count: int, step: int) -> list[int]:
+    """The items of each run. An empty batch still runs, since only the model knows its shapes."""
+    return [min(step, count - start) for start in range(0, max(count, 1), step)]
 
 
 def fits(shape: Sequence[int], declared: Sequence[int]) -> bool:

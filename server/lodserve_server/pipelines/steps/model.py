@@ -22,7 +22,8 @@ from lodserve_server.pipelines.sequence_feeder import Padding, SequenceFeeder
 from lodserve_server.pipelines.step import Run, Trace, single
 from lodserve_server.pipelines.table import Table, inside
 from lodserve_server.runtimes.model import Model
-from lodserve_server.runtimes.opening import open_model
+from lodserve_server.runtimes.opening import open_model, runtime_for
+from lodserve_server.runtimes.registry import BUILT_IN
 
 # Each of these keys names an input of the model that the step fills in itself.
 _MADE_INPUTS = ["mask", "positions", "lengths"]
@@ -155,7 +156,7 @@ class ModelStep:
         elif isinstance(self._feeder, RowFeeder):
             rows = RowProbe(self._feeder, tensors, run)
             self._feeder, self._verdict = rows.choose(self._split, self._listed), rows.verdict
-        self._is_probed = True
+        self._is_probed, self._feeder.mixes_items = True, self._verdict.mixes_items
         self.outputs = [
             dataclasses.replace(slot, shape=self._feeder.output_shape(index) or None)
             for index, slot in enumerate(self.outputs)
@@ -193,9 +194,11 @@ def _open(
 def _copy_for_parts(table: Table, scope: Scope, cores: int) -> Model | None:
     """A small model gains more from a run on each core than from all the cores in one run.
 
-    Runtimes fix their threads at load, so that takes a second copy. An accelerator needs none.
+    Runtimes fix their threads at load, so that takes a second copy. A provider or a plug-in may
+    stand for an accelerator, which needs none and may allow none.
     """
-    if cores > 1 and "providers" not in table.values:
+    runtime = table.find("runtime", str) or runtime_for(scope.file(table.require("model", str)))
+    if cores > 1 and runtime in BUILT_IN and "providers" not in table.values:
         with suppress(NoRoomError):
             return _open(table, scope, 1, cores, min(_LARGEST_COPY_BYTES, scope.memory.spare))
     return None
