@@ -191,6 +191,7 @@ def test_a_token_is_asked_for(visit, tmp_path):
         assert not overflows(page)
         page.get_by_role("button", name="Forget token").click()
         expect(field).to_be_visible()
+        page.close()  # A page that outlives its server logs a refused connection.
 
 
 def test_the_status_follows_the_calls(visit, client):

@@ -61,6 +61,7 @@ def test_a_real_detector(visit, workloads, tmp_path):
         page.get_by_role("slider", name="post_threshold").fill("1")
         expect(page.get_by_text("Nothing was found")).to_be_visible()
         expect(page.locator(".box")).to_have_count(0)
+        page.close()  # A page that outlives its server logs a refused connection.
 
 
 def test_boxes_fit_a_photo_that_exif_turns(visit):
