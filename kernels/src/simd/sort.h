@@ -4,7 +4,7 @@
 #include <bit>
 #include <limits>
 
-#include "simd/block.h"
+#include "simd/transpose.h"
 
 namespace lodserve::simd {
 namespace network {
@@ -31,29 +31,9 @@ using Tile = std::array<Keys, kTileVectors>;
 #endif
 }
 
-// Lane i of the result is lane `pick(i)` of `a` followed by `b`.
-template <class Pick>
-[[gnu::always_inline]] inline Keys picked(Keys a, Keys b, Pick) {
-  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-#if defined(__clang__)
-    return __builtin_shufflevector(a, b, Pick{}(kLane)...);
-#else
-    return __builtin_shuffle(a, b, decltype(a < b){Pick{}(kLane)...});
-#endif
-  }(std::make_integer_sequence<int, kKeyLanes>{});
-}
-
 template <int kMask>
 [[gnu::always_inline]] inline Keys flipped(Keys keys) {
-  return picked(keys, keys, [](int lane) { return lane ^ kMask; });
-}
-
-// Trades the lanes of `a` whose index has kBit set for those of `b` where it is clear.
-template <int kBit>
-[[gnu::always_inline]] inline void trade(Keys& a, Keys& b) {
-  const Keys first = picked(a, b, [](int i) { return i & kBit ? kKeyLanes + i - kBit : i; });
-  b = picked(a, b, [](int i) { return i & kBit ? kKeyLanes + i : i + kBit; });
-  a = first;
+  return shuffle(keys, keys, [](int lane) { return lane ^ kMask; });
 }
 
 // Orders each key i of the tile with key i ^ kMask.
@@ -67,11 +47,12 @@ template <int kMask>
       tile[i ^ kAcross] = flipped<kWithin>(other);
     } else if constexpr (kAcross == 0 && i % 2 == 0) {
       constexpr int kBit = std::bit_floor(unsigned{kWithin});
-      trade<kBit>(tile[i], tile[i + 1]);
-      tile[i + 1] = flipped<kWithin - kBit>(tile[i + 1]);
-      order(tile[i], tile[i + 1]);
-      tile[i + 1] = flipped<kWithin - kBit>(tile[i + 1]);
-      trade<kBit>(tile[i], tile[i + 1]);
+      auto [low, high] = exchange<kBit>(tile[i], tile[i + 1]);
+      high = flipped<kWithin - kBit>(high);
+      order(low, high);
+      const auto ordered = exchange<kBit>(low, flipped<kWithin - kBit>(high));
+      tile[i] = ordered[0];
+      tile[i + 1] = ordered[1];
     }
   });
 }

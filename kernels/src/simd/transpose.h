@@ -9,22 +9,23 @@
 namespace lodserve::simd {
 
 // Lane i of the result is lane `pick(i)` of `a` followed by `b`.
-template <class Pick>
-[[gnu::always_inline]] inline F32 shuffle(F32 a, F32 b, Pick) {
+template <class Vector, class Pick>
+[[gnu::always_inline]] inline Vector shuffle(Vector a, Vector b, Pick) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
     return __builtin_shufflevector(a, b, Pick{}(kLane)...);
 #else
-    return __builtin_shuffle(a, b, I32{Pick{}(kLane)...});
+    return __builtin_shuffle(a, b, decltype(a < b){Pick{}(kLane)...});
 #endif
-  }(std::make_integer_sequence<int, kLanes>{});
+  }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
 // Trades the lanes of `a` whose index has kBit set for those of `b` where it is clear.
-template <int kBit>
-[[gnu::always_inline]] inline Vectors<2> exchange(F32 a, F32 b) {
-  return {shuffle(a, b, [](int lane) { return lane & kBit ? kLanes + lane - kBit : lane; }),
-          shuffle(a, b, [](int lane) { return lane & kBit ? kLanes + lane : lane + kBit; })};
+template <int kBit, class Vector>
+[[gnu::always_inline]] inline std::array<Vector, 2> exchange(Vector a, Vector b) {
+  constexpr int kCount = sizeof a / sizeof a[0];
+  return {shuffle(a, b, [](int lane) { return lane & kBit ? kCount + lane - kBit : lane; }),
+          shuffle(a, b, [](int lane) { return lane & kBit ? kCount + lane : lane + kBit; })};
 }
 
 // Interleaves the low or the high halves of each four lanes.
