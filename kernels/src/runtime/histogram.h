@@ -1,4 +1,4 @@
-// A latency histogram. In Python, a small call's five would take ten times the instructions.
+// A latency histogram. It is compiled because every call, however small, adds to five of them.
 #pragma once
 
 #include <algorithm>

@@ -83,12 +83,7 @@ class Scheduler:
         load = self._loads[target]
         load.tasks += 1
         task.submitted = perf_counter()
-        # With a free worker and nobody waiting, there are no turns to take.
-        if not self._queue.waiting and (
-            len(self._running) < self._pool.size
-            if task.cores is Cores.ANY
-            else not (self._running or rule) and task.may_start(self._pool.size)
-        ):
+        if self._may_skip_queue(task):
             self._start([task], ())
             return
         self._queue.add(task, call.caller, call.stream or target, load.seconds)
@@ -130,6 +125,14 @@ class Scheduler:
             len(self._running) < self._pool.size and self._queue.waiting and (task := self._next())
         ):
             self._start(*self._take_batch(task))
+
+    def _may_skip_queue(self, task: Task) -> bool:
+        """With the cores that it needs free and nobody waiting, there are no turns to take."""
+        if self._queue.waiting:
+            return False
+        if task.cores is Cores.ANY:
+            return len(self._running) < self._pool.size
+        return not (self._running or task.batch_rule) and task.may_start(self._pool.size)
 
     def _next(self) -> Task | None:
         held_back = False

@@ -142,14 +142,15 @@ class RowFeeder(Feeder):
             return _with_lod(self.infer(arrays, run, count), first)
 
         counts = _cut(count, step)
-        sizes: dict[int, int] = {}
+        size = done = 0
 
         def run_chunk(index: int, own: Run) -> list[Array]:
+            nonlocal size, done
             part = {name: arrays[name][index * step : (index + 1) * step] for name in batched}
             results = self._run_part(arrays, part, counts[index], own)
-            size = sizes[index] = sum(result.nbytes for result in results)
-            whole = size * count / max(counts[index], 1)
-            self._check_size(sum(sizes.values()) if self.sequence_axes else whole)
+            added = sum(result.nbytes for result in results)
+            size, done = size + added, done + counts[index]
+            self._check_size(size if self.sequence_axes else size * count / max(done, 1))
             return results
 
         chunks = map_parts(run_chunk, counts, run, spread=self.model.spreads(counts))

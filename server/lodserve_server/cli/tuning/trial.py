@@ -109,7 +109,7 @@ class Trial:
             if self._has_constant_size(key) and isinstance(value := seen[key], Tensor):
                 certain[port] = [*(declared[port][:1] or [-1]), *value.data.shape[1:]]
         # With a second input, the rows of each might not be one for each item.
-        if len(certain) == 1 and not (feeder.untested or feeder.fixed_batch or step.mixes_items):
+        if len(certain) == 1 and not (feeder.untested or feeder.fixed_batch or feeder.mixes_items):
             for shape in certain.values():
                 if shape and -1 not in shape[1:]:
                     shape[0] = 1

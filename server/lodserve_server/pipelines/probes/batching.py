@@ -32,7 +32,7 @@ def check_batching(pipeline: Pipeline, run: Run, alone: dict[str, Tensor]) -> No
     if batches.count_items(pipeline, run.arguments) is None:
         raise InvalidArgumentError("every input must have the same number of items")
     for name, each in pipeline.steps.items():
-        if isinstance(each, ModelStep) and each.mixes_items:
+        if isinstance(each, ModelStep) and each.feeder.mixes_items:
             _turn_off(pipeline, f"the answer of step {name} depends on the whole batch")
             return
     if changed := _changed_output(pipeline, run, alone, _shifted):

@@ -76,10 +76,6 @@ class ModelStep:
     def feeder(self) -> Feeder:
         return self._feeder
 
-    @property
-    def mixes_items(self) -> bool:
-        return self._verdict.mixes_items
-
     def _connect_inputs(self, table: Table, scope: Scope) -> dict[str, str]:
         """Returns the key of the value that feeds each input which the step does not fill in."""
         made = [name for key in _MADE_INPUTS if (name := table.find(key, str))]
@@ -156,7 +152,8 @@ class ModelStep:
         elif isinstance(self._feeder, RowFeeder):
             rows = RowProbe(self._feeder, tensors, run)
             self._feeder, self._verdict = rows.choose(self._split, self._listed), rows.verdict
-        self._is_probed, self._feeder.mixes_items = True, self._verdict.mixes_items
+        self._feeder.mixes_items = self._verdict.mixes_items
+        self._is_probed = True
         self.outputs = [
             dataclasses.replace(slot, shape=self._feeder.output_shape(index) or None)
             for index, slot in enumerate(self.outputs)
@@ -197,8 +194,10 @@ def _copy_for_parts(table: Table, scope: Scope, cores: int) -> Model | None:
     Runtimes fix their threads at load, so that takes a second copy. A provider or a plug-in may
     stand for an accelerator, which needs none and may allow none.
     """
+    if cores == 1 or "providers" in table.values:
+        return None
     runtime = table.find("runtime", str) or runtime_for(scope.file(table.require("model", str)))
-    if cores > 1 and runtime in BUILT_IN and "providers" not in table.values:
+    if runtime in BUILT_IN:
         with suppress(NoRoomError):
             return _open(table, scope, 1, cores, min(_LARGEST_COPY_BYTES, scope.memory.spare))
     return None
